@@ -1,0 +1,78 @@
+# The kernel libraries. Each is the same sources; the include path picks the tile and the platform.
+
+if(NOT architectures AND NOT VOLTUR_HOST)
+  return()
+endif()
+
+set(ffi ${PROJECT_SOURCE_DIR}/ffi)
+set(handler_sources ${ffi}/handler.cc ${ffi}/attention.cc ${ffi}/norm.cc ${ffi}/projection.cc)
+set(kernels attention/narrow attention/wide attention/small norm/norm projection/gated)
+set(warnings -Wall -Wextra -Wno-unknown-pragmas)
+
+# A library works on the jax whose headers it was built with and on all later ones, so the build
+# requirement is an old jaxlib.
+set(ffi_include ${VOLTUR_FFI_INCLUDE})
+if(NOT ffi_include)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('jaxlib').submodule_search_locations[0])"
+    OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(ffi_include ${jaxlib}/include)
+endif()
+
+function(add_handlers target platform_dir)
+  add_library(${target} OBJECT ${handler_sources} ${ARGN})
+  target_include_directories(${target} PUBLIC ${ffi} ${platform_dir})
+  target_include_directories(${target} SYSTEM PRIVATE ${ffi_include})
+  target_compile_options(${target} PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:${warnings};-O2>")
+endfunction()
+
+function(add_kernel_library name sm handlers)
+  string(REPLACE "-" "_" target voltur_${name})
+  add_library(${target} MODULE ${ffi}/library.cc ${ARGN})
+  target_link_libraries(${target} PRIVATE ${handlers})
+  target_include_directories(${target} PRIVATE ${ffi}/cuda/arch/sm${sm})
+  target_compile_definitions(${target} PRIVATE VOLTUR_ARCHITECTURE=${sm}
+    "$<$<COMPILE_LANGUAGE:CXX>:VOLTUR_IMPLEMENTATION=\"${name}\";VOLTUR_VERSION=\"${SKBUILD_PROJECT_VERSION_FULL}\">")
+  target_link_options(${target} PRIVATE LINKER:--version-script=${ffi}/exports.map)
+  install(TARGETS ${target} LIBRARY DESTINATION ${VOLTUR_LIBRARY_DIR})
+endfunction()
+
+if(architectures)
+  add_handlers(cuda_handlers ${ffi}/cuda/arch)
+  list(TRANSFORM kernels REPLACE ".+" "${ffi}/cuda/\\0.cu" OUTPUT_VARIABLE cuda_sources)
+  # Machine code for the planned cards, and PTX for any newer one.
+  set(code_70 70)
+  set(code_75 75)
+  set(code_80 80-real 90)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 11.8)
+    set(code_80 80)
+  endif()
+  foreach(sm ${architectures})
+    add_kernel_library(sm${sm} ${sm} cuda_handlers ${cuda_sources})
+    set_target_properties(voltur_sm${sm} PROPERTIES CUDA_ARCHITECTURES "${code_${sm}}")
+    target_compile_options(voltur_sm${sm} PRIVATE
+      "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Wno-deprecated-gpu-targets>")
+    target_link_options(voltur_sm${sm} PRIVATE ${static_runtime})
+  endforeach()
+endif()
+
+if(VOLTUR_HOST)
+  add_handlers(host_handlers ${ffi}/host ${ffi}/host/machine.cc ${ffi}/host/tensor.cc)
+  if(VOLTUR_SANITIZE)
+    target_compile_options(host_handlers PUBLIC -fsanitize=address -g1)
+    target_link_options(host_handlers PUBLIC -fsanitize=address)
+  else()
+    target_link_options(host_handlers PUBLIC ${static_runtime})
+  endif()
+  # CMake gives a file one language, so each kernel reaches the C++ compiler through a stub.
+  set(host_sources "")
+  foreach(kernel ${kernels})
+    set(stub ${PROJECT_BINARY_DIR}/host/${kernel}.cc)
+    file(CONFIGURE OUTPUT ${stub} CONTENT "#include \"cuda/${kernel}.cu\"\n")
+    list(APPEND host_sources ${stub})
+  endforeach()
+  foreach(sm 70 75 80)
+    add_kernel_library(sm${sm}-host ${sm} host_handlers ${host_sources})
+  endforeach()
+endif()

@@ -1,0 +1,65 @@
+// 16 x 16 patches on mma.sync and ldmatrix, for Turing and Ampere.
+#pragma once
+
+#include "cuda/common/shared_tile.cuh"
+
+namespace voltur {
+
+template <int kRows, int kColumns>
+using PatchTile = SwizzledTile<Half, kRows, kColumns>;
+
+struct Patch {
+  float slot[8];
+};
+
+// Tells where in its patch each of a lane's slots lies.
+class PatchLayout {
+ public:
+  static constexpr int kScratchBytes = 0;
+
+  VOLTUR_DEVICE explicit PatchLayout(uint32_t) {}
+  VOLTUR_DEVICE uint32_t row(int slot) const { return lane_index() / 4 + slot / 2 % 2 * 8; }
+  VOLTUR_DEVICE uint32_t column(int slot) const {
+    return lane_index() % 4 * 2 + slot / 4 * 8 + slot % 2;
+  }
+
+  // Rounds a patch into the first 16 rows of a tile.
+  template <class Tile>
+  VOLTUR_DEVICE void store(const Patch& patch, const Tile& tile, int first_column) const {
+#pragma unroll
+    for (int s = 0; s < 8; s += 2) {
+      shared_store(tile.at(row(0), column(0), s / 2 % 2 * 8, first_column + s / 4 * 8),
+                   pack_halves(patch.slot[s], patch.slot[s + 1]));
+    }
+  }
+};
+
+// The operand whose first element is tile[row, warp_column + column], or its transpose.
+// warp_column, which need not be a constant, has no bit in common with column.
+template <bool kLeft, bool kTransposed, class Tile>
+VOLTUR_DEVICE Chunk load_patch(const Tile& tile, int row, uint32_t warp_column, int column) {
+  // ldmatrix must deliver a left operand's squares down first, and a right one's along the depth.
+  const uint32_t first = lane_index() & 8;
+  const uint32_t second = lane_index() / 16 * 8;
+  const uint32_t lane_row = lane_index() % 8 + (kTransposed ? second : first);
+  const uint32_t lane_column = warp_column + (kTransposed ? first : second);
+  return load_matrices<4, kLeft == kTransposed>(tile.at(lane_row, lane_column, row, column));
+}
+
+using PatchOperand = Chunk;
+
+template <bool kTransposed>
+VOLTUR_DEVICE void multiply_patches(Patch& sum, const PatchOperand& left,
+                                    const PatchOperand& right) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    float c[4];
+#pragma unroll
+    for (int s = 0; s < 4; ++s) c[s] = sum.slot[4 * half + s];
+    multiply_16x8x16(c, left.word, {right.word[2 * half], right.word[2 * half + 1]});
+#pragma unroll
+    for (int s = 0; s < 4; ++s) sum.slot[4 * half + s] = c[s];
+  }
+}
+
+}  // namespace voltur

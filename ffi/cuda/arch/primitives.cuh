@@ -1,0 +1,158 @@
+// Everything that a kernel asks of the GPU. ffi/host/primitives.cuh is its twin for the CPU.
+// Shared memory is addressed by byte offset.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstring>
+#include <stdexcept>
+#include <string>
+
+#include "cuda/common/types.h"
+#include "plan/card.h"
+
+#define VOLTUR_DEVICE __device__ __forceinline__
+#define VOLTUR_KERNEL(threads, resident_blocks) \
+  __global__ void __launch_bounds__(threads, resident_blocks)
+
+namespace voltur {
+
+template <class Arguments>
+void launch(void (*kernel)(Arguments), const plan::Launch& shape, Stream stream, Arguments args) {
+  const auto* function = reinterpret_cast<const void*>(kernel);
+  cudaError_t status = cudaSuccess;
+  // The attribute belongs to the current device. Setting it on every launch needs no lock.
+  if (shape.shared_bytes > (48 << 10)) {
+    status = cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  shape.shared_bytes);
+  }
+  if (status == cudaSuccess) {
+    void* pointers[] = {&args};
+    status = cudaLaunchKernel(function, dim3(shape.blocks), dim3(shape.threads), pointers,
+                              shape.shared_bytes, static_cast<cudaStream_t>(stream));
+  }
+  if (status != cudaSuccess) {
+    throw std::runtime_error("launching with " + std::to_string(shape.shared_bytes) +
+                             " bytes of shared memory failed: " + cudaGetErrorString(status));
+  }
+}
+
+// Threads
+
+constexpr uint32_t kAllLanes = 0xffffffff;
+
+VOLTUR_DEVICE uint32_t thread_index() { return threadIdx.x; }
+VOLTUR_DEVICE uint32_t block_index() { return blockIdx.x; }
+VOLTUR_DEVICE void sync_block() { __syncthreads(); }
+VOLTUR_DEVICE void sync_warp() { __syncwarp(); }
+VOLTUR_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
+VOLTUR_DEVICE bool any_lane(bool vote) { return __any_sync(kAllLanes, vote); }
+VOLTUR_DEVICE uint32_t shuffle_xor(uint32_t value, int lanes) {
+  return __shfl_xor_sync(kAllLanes, value, lanes);
+}
+// Tells the compiler that a value is the same in all lanes, so that branches on it stay converged.
+VOLTUR_DEVICE uint32_t warp_uniform(uint32_t value) { return __shfl_sync(kAllLanes, value, 0); }
+
+// Memory
+
+extern __shared__ __align__(128) char shared_memory[];
+
+// The built-in type that moves this many bytes in one instruction.
+template <int kBytes>
+using Bits = std::conditional_t<
+    kBytes == 16, uint4,
+    std::conditional_t<kBytes == 8, uint2,
+                       std::conditional_t<kBytes == 4, uint32_t,
+                                          std::conditional_t<kBytes == 2, uint16_t, uint8_t>>>>;
+
+template <class To, class From>
+VOLTUR_DEVICE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <class T>
+VOLTUR_DEVICE T global_load(const void* address) {
+  return bit_cast<T>(__ldg(static_cast<const Bits<sizeof(T)>*>(address)));
+}
+
+template <class T>
+VOLTUR_DEVICE void global_store(void* address, const T& value) {
+  *static_cast<Bits<sizeof(T)>*>(address) = bit_cast<Bits<sizeof(T)>>(value);
+}
+
+template <class T>
+VOLTUR_DEVICE T shared_load(uint32_t offset) {
+  return bit_cast<T>(*reinterpret_cast<const Bits<sizeof(T)>*>(shared_memory + offset));
+}
+
+template <class T>
+VOLTUR_DEVICE void shared_store(uint32_t offset, const T& value) {
+  *reinterpret_cast<Bits<sizeof(T)>*>(shared_memory + offset) = bit_cast<Bits<sizeof(T)>>(value);
+}
+
+VOLTUR_DEVICE uint32_t shared_address(uint32_t offset) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(shared_memory)) + offset;
+}
+
+// Starts a 16-byte copy, or a fill with zeros that does not touch `source`. From sm_80.
+VOLTUR_DEVICE void copy_async(uint32_t offset, const void* source, bool valid) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(offset)),
+               "l"(source), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+VOLTUR_DEVICE void wait_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Arithmetic
+
+VOLTUR_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+VOLTUR_DEVICE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+VOLTUR_DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
+
+VOLTUR_DEVICE float to_float(Half x) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(x.bits));
+  return result;
+}
+
+VOLTUR_DEVICE Half to_half(float x) {
+  Half result;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
+  return result;
+}
+
+VOLTUR_DEVICE uint32_t pack_halves(float low, float high) {
+  uint32_t pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+  asm("mov.b32 %0, {%1, %2};" : "=r"(pair) : "h"(to_half(low).bits), "h"(to_half(high).bits));
+#endif
+  return pair;
+}
+
+VOLTUR_DEVICE void unpack_halves(uint32_t pair, float& low, float& high) {
+  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+      : "=f"(low), "=f"(high)
+      : "r"(pair));
+}
+
+// The low word of (high:low) >> (bits % 32).
+VOLTUR_DEVICE uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t bits) {
+  return __funnelshift_r(low, high, bits);
+}
+
+}  // namespace voltur
+
+#include "cuda/arch/tensor_ptx.cuh"

@@ -1,0 +1,65 @@
+// 16 x 16 patches on wmma. Its register layout differs between cards, so none is assumed.
+#pragma once
+
+#include "cuda/common/shared_tile.cuh"
+
+namespace voltur {
+
+template <int kRows, int kColumns>
+using PatchTile = PaddedTile<Half, kRows, kColumns>;
+
+struct Patch {
+  float slot[8];
+};
+
+// Tells where in its patch each of a lane's slots lies, by loading a table of indices as a patch.
+class PatchLayout {
+ public:
+  static constexpr int kScratchBytes = 16 * 16 * 4;
+
+  // `scratch` is the warp's own, and free again afterwards.
+  VOLTUR_DEVICE explicit PatchLayout(uint32_t scratch) {
+#pragma unroll
+    for (int s = 0; s < 8; ++s) {
+      const uint32_t index = lane_index() + kWarpSize * s;
+      shared_store(scratch + 4 * index, index);
+    }
+    sync_warp();
+    Patch indices;
+    wmma_load_sums(indices.slot, scratch, 16);
+    sync_warp();
+#pragma unroll
+    for (int s = 0; s < 8; ++s) index_[s] = bit_cast<uint32_t>(indices.slot[s]);
+  }
+
+  VOLTUR_DEVICE uint32_t row(int slot) const { return index_[slot] / 16; }
+  VOLTUR_DEVICE uint32_t column(int slot) const { return index_[slot] % 16; }
+
+  // Rounds a patch into the first 16 rows of a tile.
+  template <class Tile>
+  VOLTUR_DEVICE void store(const Patch& patch, const Tile& tile, int first_column) const {
+#pragma unroll
+    for (int s = 0; s < 8; ++s) {
+      shared_store(tile.at(row(s), column(s), 0, first_column), to_half(patch.slot[s]));
+    }
+  }
+
+ private:
+  uint32_t index_[8];
+};
+
+using PatchOperand = WmmaOperand;
+
+// The operand whose first element is tile[row, warp_column + column], or its transpose.
+template <bool kLeft, bool kTransposed, class Tile>
+VOLTUR_DEVICE PatchOperand load_patch(const Tile& tile, int row, uint32_t warp_column, int column) {
+  return wmma_load<kLeft, !kTransposed>(tile.at(0, warp_column, row, column), Tile::kPitch / 2);
+}
+
+template <bool kTransposed>
+VOLTUR_DEVICE void multiply_patches(Patch& sum, const PatchOperand& left,
+                                    const PatchOperand& right) {
+  wmma_multiply<!kTransposed>(sum.slot, left, right);
+}
+
+}  // namespace voltur

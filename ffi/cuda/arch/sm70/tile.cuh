@@ -1,0 +1,12 @@
+// The tile interface (docs/architecture.md) for Volta.
+#pragma once
+
+#include "cuda/arch/register_transfer.cuh"
+#include "cuda/arch/sm70/patch.cuh"
+#include "cuda/arch/sm70/rows.cuh"
+
+namespace voltur {
+
+constexpr plan::Architecture kArchitecture = plan::Architecture::kSm70;
+
+}  // namespace voltur

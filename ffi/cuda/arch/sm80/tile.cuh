@@ -1,0 +1,26 @@
+// The tile interface (docs/architecture.md) for Ampere and newer.
+#pragma once
+
+#include "cuda/common/numbers.cuh"
+
+namespace voltur {
+
+constexpr plan::Architecture kArchitecture = plan::Architecture::kSm80;
+
+struct ChunkTransfer {
+  VOLTUR_DEVICE void fetch(uint32_t destination, const void* source, bool valid) {
+    copy_async(destination, source, valid);
+  }
+  VOLTUR_DEVICE void land(uint32_t) const {}
+};
+
+VOLTUR_DEVICE void finish_transfers() { wait_async_copies(); }
+
+VOLTUR_DEVICE void multiply_16x8x16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  mma_16x8x16(c, a, b);
+}
+
+}  // namespace voltur
+
+#include "cuda/arch/mma_patch.cuh"
+#include "cuda/arch/mma_rows.cuh"

@@ -1,0 +1,91 @@
+// Conversions and lane arithmetic that follow from the primitives.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <type_traits>
+
+#include "primitives.cuh"
+
+namespace voltur {
+
+using plan::kChunkHalves;
+using plan::kWarpSize;
+
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+VOLTUR_DEVICE uint32_t lane_index() { return thread_index() % kWarpSize; }
+VOLTUR_DEVICE uint32_t warp_index() { return warp_uniform(thread_index() / kWarpSize); }
+
+VOLTUR_DEVICE float shuffle_xor(float value, int lanes) {
+  return bit_cast<float>(shuffle_xor(bit_cast<uint32_t>(value), lanes));
+}
+
+// The sum over aligned groups of `lanes` lanes, a power of two.
+VOLTUR_DEVICE float sum_over_lanes(float value, int lanes) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    if (distance < lanes) value += shuffle_xor(value, distance);
+  }
+  return value;
+}
+
+// Takes the fastest digit off a mixed-radix index.
+template <class Index>
+VOLTUR_DEVICE int take_digit(Index& index, uint32_t radix) {
+  const Index rest = index / radix;
+  const int digit = static_cast<int>(index - rest * radix);
+  index = rest;
+  return digit;
+}
+
+VOLTUR_DEVICE float to_float(float x) { return x; }
+VOLTUR_DEVICE float to_float(BFloat x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
+
+template <class T>
+VOLTUR_DEVICE T from_float(float x) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return to_half(x);
+  } else if constexpr (std::is_same_v<T, BFloat>) {
+    // To nearest even. Volta and Turing have no instruction for it.
+    const uint32_t bits = bit_cast<uint32_t>(x);
+    return {static_cast<uint16_t>(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+  } else {
+    return x;
+  }
+}
+
+// kCount consecutive elements, read or written as one access.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount) Vector {
+  T element[kCount];
+};
+
+template <class T, int kCount>
+VOLTUR_DEVICE Vector<T, kCount> round_to(const float (&values)[kCount]) {
+  if constexpr (std::is_same_v<T, Half> && kCount % 2 == 0) {
+    Words<kCount / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) pairs.word[i / 2] = pack_halves(values[i], values[i + 1]);
+    return bit_cast<Vector<T, kCount>>(pairs);
+  } else {
+    Vector<T, kCount> result;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) result.element[i] = from_float<T>(values[i]);
+    return result;
+  }
+}
+
+VOLTUR_DEVICE float load_any(const AnyArray& array, int64_t index, float if_absent) {
+  if (array.data == nullptr) return if_absent;
+  const char* bytes = static_cast<const char*>(array.data);
+  if (array.dtype == Dtype::kFloat16) return to_float(global_load<Half>(bytes + 2 * index));
+  if (array.dtype == Dtype::kBFloat16) return to_float(global_load<BFloat>(bytes + 2 * index));
+  if (array.dtype == Dtype::kFloat32) return global_load<float>(bytes + 4 * index);
+  return global_load<uint8_t>(bytes + index) != 0;
+}
+
+}  // namespace voltur

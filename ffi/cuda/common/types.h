@@ -1,0 +1,33 @@
+// Storage types, shared by handlers and kernels.
+#pragma once
+
+#include <cstdint>
+
+namespace voltur {
+
+struct Half {
+  uint16_t bits;
+};
+
+struct BFloat {
+  uint16_t bits;
+};
+
+template <int kCount>
+struct alignas(4 * kCount) Words {
+  uint32_t word[kCount];
+};
+
+using Chunk = Words<4>;
+
+enum class Dtype { kBool, kFloat16, kBFloat16, kFloat32 };
+
+// A small or rarely read operand, whose dtype is not worth a template instance.
+struct AnyArray {
+  const void* data;  // null if the operand is absent
+  Dtype dtype;
+};
+
+using Stream = void*;
+
+}  // namespace voltur

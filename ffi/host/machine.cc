@@ -1,0 +1,230 @@
+// Fortified longjmp refuses to jump between stacks.
+#undef _FORTIFY_SOURCE
+
+#include "host/machine.h"
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <array>
+#include <cstring>
+#include <memory>
+#include <string>
+#include <vector>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/common_interface_defs.h>
+#endif
+
+namespace voltur::host {
+namespace {
+
+using plan::kChunkBytes;
+using plan::kWarpSize;
+
+constexpr int kPoison = 0xff;  // NaN in every float type
+constexpr size_t kStackBytes = 128 << 10;
+
+struct Buffer {
+  char* data;
+  size_t bytes;
+  bool is_result;
+};
+
+struct Copy {
+  uint32_t offset;
+  const void* source;
+};
+
+struct Context {
+  jmp_buf registers;
+  const void* stack = nullptr;
+  size_t stack_bytes = 0;
+};
+
+enum class State { kReady, kInCollective, kAtBarrier, kDone };
+
+struct Fiber {
+  Context context;
+  std::unique_ptr<char[]> stack;
+  State state;
+  Collective collective;
+  std::vector<Copy> copies;
+};
+
+struct Machine {
+  const std::function<void()>& kernel;
+  std::vector<char> shared;
+  std::vector<Fiber> fibers;
+  std::vector<void*> operands;  // a thread's, for the collective that it waits in
+  Context scheduler{};
+  uint32_t block = 0, thread = 0;
+  std::string fault{};
+};
+
+thread_local std::vector<Buffer> buffers;
+thread_local Machine* machine;
+
+// AddressSanitizer must be told of each change of stack.
+void leave_for([[maybe_unused]] const Context& to) {
+#ifdef __SANITIZE_ADDRESS__
+  __sanitizer_start_switch_fiber(nullptr, to.stack, to.stack_bytes);
+#endif
+}
+
+void arrive([[maybe_unused]] Context* from) {
+#ifdef __SANITIZE_ADDRESS__
+  __sanitizer_finish_switch_fiber(nullptr, from ? &from->stack : nullptr,
+                                  from ? &from->stack_bytes : nullptr);
+#endif
+}
+
+// Unlike swapcontext, this makes no system call.
+void switch_context(Context& from, Context& to) {
+  if (_setjmp(from.registers) == 0) {
+    leave_for(to);
+    _longjmp(to.registers, 1);
+  }
+  arrive(nullptr);
+}
+
+Fiber& current() { return machine->fibers[machine->thread]; }
+
+void wait_as(State state) {
+  current().state = state;
+  switch_context(current().context, machine->scheduler);
+}
+
+// The scheduler throws, and never resumes this fiber.
+void fault(const char* what) {
+  machine->fault = what;
+  wait_as(State::kDone);
+}
+
+void fiber_main() {
+  arrive(&machine->scheduler);
+  for (;;) {
+    wait_as(State::kDone);
+    machine->kernel();
+    if (!current().copies.empty()) fault("a thread ended with a copy in flight");
+  }
+}
+
+void start_fiber(Fiber& fiber) {
+  fiber.stack.reset(new char[kStackBytes]);
+  fiber.context.stack = fiber.stack.get();
+  fiber.context.stack_bytes = kStackBytes;
+  ucontext_t entry;
+  getcontext(&entry);
+  entry.uc_stack = {fiber.stack.get(), 0, kStackBytes};
+  entry.uc_link = nullptr;
+  makecontext(&entry, fiber_main, 0);
+  if (_setjmp(machine->scheduler.registers) == 0) {
+    leave_for(fiber.context);
+    setcontext(&entry);
+  }
+  arrive(nullptr);
+}
+
+[[noreturn]] void fail(const std::string& what) {
+  throw std::runtime_error(what + " (block " + std::to_string(machine->block) + ", thread " +
+                           std::to_string(machine->thread) + ")");
+}
+
+// Runs a warp until it ends or reaches a barrier, and says which.
+State run_warp(uint32_t first_thread) {
+  Fiber* lanes = &machine->fibers[first_thread];
+  for (;;) {
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      machine->thread = first_thread + lane;
+      switch_context(machine->scheduler, lanes[lane].context);
+      if (!machine->fault.empty()) fail(machine->fault);
+      const bool together =
+          lanes[lane].state == lanes[0].state &&
+          (lanes[0].state != State::kInCollective || lanes[lane].collective == lanes[0].collective);
+      if (!together) fail("the lanes of a warp wait for different things");
+    }
+    if (lanes[0].state != State::kInCollective) return lanes[0].state;
+    // Lane 0 goes on first, and does the work for all.
+  }
+}
+
+void run_block() {
+  std::memset(machine->shared.data(), kPoison, machine->shared.size());
+  const uint32_t warps = machine->fibers.size() / kWarpSize;
+  for (State state = State::kReady; state != State::kDone;) {
+    for (uint32_t i = 0; i < warps; ++i) {
+      // Odd blocks take their warps in reverse, which shows the other half of the races.
+      const uint32_t warp = machine->block % 2 ? warps - 1 - i : i;
+      const State reached = run_warp(warp * kWarpSize);
+      if (i > 0 && reached != state) fail("a warp ended while another waits at a barrier");
+      state = reached;
+    }
+  }
+}
+
+}  // namespace
+
+void forget_buffers() { buffers.clear(); }
+
+void declare_buffer(void* data, size_t bytes, bool is_result) {
+  buffers.push_back({static_cast<char*>(data), bytes, is_result});
+  if (is_result) std::memset(data, kPoison, bytes);
+}
+
+void run(const plan::Launch& shape, const plan::Card& card, const std::function<void()>& kernel) {
+  if (shape.shared_bytes > card.shared_bytes || shape.blocks < 1 ||
+      shape.blocks > plan::kMaxBlocks || shape.threads > 1024 || shape.threads % kWarpSize != 0) {
+    throw std::runtime_error("the launch does not fit the planned card");
+  }
+  Machine state{kernel, std::vector<char>(shape.shared_bytes), std::vector<Fiber>(shape.threads),
+                std::vector<void*>(shape.threads)};
+  machine = &state;
+  for (; state.thread < state.fibers.size(); ++state.thread) start_fiber(current());
+  for (; state.block < shape.blocks; ++state.block) run_block();
+}
+
+uint32_t thread_index() { return machine->thread; }
+uint32_t block_index() { return machine->block; }
+void sync_block() { wait_as(State::kAtBarrier); }
+
+void warp_collective(Collective act, void* operands) {
+  const uint32_t thread = machine->thread;
+  machine->operands[thread] = operands;
+  current().collective = act;
+  wait_as(State::kInCollective);
+  if (thread % kWarpSize == 0) act(&machine->operands[thread]);
+}
+
+char* shared_bytes(uint32_t offset, size_t size, size_t alignment) {
+  if (offset % alignment != 0) fault("misaligned access to shared memory");
+  if (offset + size > machine->shared.size()) fault("access outside shared memory");
+  return machine->shared.data() + offset;
+}
+
+char* global_bytes(const void* address, size_t size, bool writing) {
+  char* bytes = static_cast<char*>(const_cast<void*>(address));
+  if (reinterpret_cast<uintptr_t>(address) % size != 0) fault("misaligned access to global memory");
+  for (const Buffer& buffer : buffers) {
+    const bool inside = bytes >= buffer.data && bytes + size <= buffer.data + buffer.bytes;
+    if (inside && buffer.is_result == writing) return bytes;
+  }
+  fault(writing ? "write outside the results" : "read outside the operands");
+  return nullptr;
+}
+
+void start_copy(uint32_t offset, const void* source) {
+  std::memset(shared_bytes(offset, kChunkBytes, kChunkBytes), kPoison, kChunkBytes);
+  current().copies.push_back({offset, source ? global_bytes(source, kChunkBytes, false) : nullptr});
+}
+
+void wait_copies() {
+  static constexpr std::array<char, kChunkBytes> kZeros{};
+  for (const Copy& copy : current().copies) {
+    std::memcpy(&machine->shared[copy.offset], copy.source ? copy.source : kZeros.data(),
+                kChunkBytes);
+  }
+  current().copies.clear();
+}
+
+}  // namespace voltur::host

@@ -1,0 +1,113 @@
+// The twin of ffi/cuda/arch/primitives.cuh for the CPU.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "cuda/common/types.h"
+#include "host/half.h"
+#include "host/machine.h"
+#include "host/tensor.h"
+
+#define VOLTUR_DEVICE inline
+#define VOLTUR_KERNEL(threads, resident_blocks) void
+
+namespace voltur {
+
+template <class Arguments>
+void launch(void (*kernel)(Arguments), const plan::Launch& shape, Stream, Arguments args) {
+  host::run(shape, plan::planned_card(plan::Architecture{VOLTUR_ARCHITECTURE}),
+            [&] { kernel(args); });
+}
+
+// Threads
+
+using host::block_index;
+using host::sync_block;
+using host::thread_index;
+
+inline void sync_warp() {
+  host::warp_collective([](void* const*) {}, nullptr);
+}
+
+// Gives every lane all lanes' values.
+struct Gathered {
+  uint32_t own, all[plan::kWarpSize];
+};
+
+inline Gathered gather_lanes(uint32_t value) {
+  Gathered result;
+  result.own = value;
+  host::warp_collective(
+      [](void* const* operands) {
+        const auto lane = [&](int i) { return static_cast<Gathered*>(operands[i]); };
+        for (int i = 0; i < plan::kWarpSize; ++i) lane(0)->all[i] = lane(i)->own;
+        for (int i = 1; i < plan::kWarpSize; ++i) {
+          std::memcpy(lane(i)->all, lane(0)->all, sizeof(Gathered::all));
+        }
+      },
+      &result);
+  return result;
+}
+
+inline uint32_t ballot(bool vote) {
+  const Gathered votes = gather_lanes(vote);
+  uint32_t bits = 0;
+  for (int i = 0; i < plan::kWarpSize; ++i) bits |= votes.all[i] << i;
+  return bits;
+}
+
+inline bool any_lane(bool vote) { return ballot(vote) != 0; }
+inline uint32_t shuffle_xor(uint32_t value, int lanes) {
+  return gather_lanes(value).all[(thread_index() % plan::kWarpSize) ^ lanes];
+}
+inline uint32_t warp_uniform(uint32_t value) { return gather_lanes(value).all[0]; }
+
+// Memory
+
+template <class T>
+T global_load(const void* address) {
+  return read_bytes<T>(host::global_bytes(address, sizeof(T), false));
+}
+
+template <class T>
+void global_store(void* address, const T& value) {
+  std::memcpy(host::global_bytes(address, sizeof(T), true), &value, sizeof(T));
+}
+
+template <class T>
+T shared_load(uint32_t offset) {
+  return read_bytes<T>(host::shared_bytes(offset, sizeof(T), sizeof(T)));
+}
+
+template <class T>
+void shared_store(uint32_t offset, const T& value) {
+  std::memcpy(host::shared_bytes(offset, sizeof(T), sizeof(T)), &value, sizeof(T));
+}
+
+inline void copy_async(uint32_t offset, const void* source, bool valid) {
+  host::start_copy(offset, valid ? source : nullptr);
+}
+
+inline void wait_async_copies() { host::wait_copies(); }
+
+// Arithmetic
+
+inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
+
+inline uint32_t pack_halves(float low, float high) {
+  return to_half(low).bits | uint32_t{to_half(high).bits} << 16;
+}
+
+inline void unpack_halves(uint32_t pair, float& low, float& high) {
+  low = half_of(&pair, 0);
+  high = half_of(&pair, 1);
+}
+
+inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t bits) {
+  return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> bits % 32);
+}
+
+}  // namespace voltur

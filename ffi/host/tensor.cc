@@ -1,0 +1,154 @@
+#include "host/tensor.h"
+
+#include "host/half.h"
+#include "host/machine.h"
+
+namespace voltur {
+namespace host {
+namespace {
+
+using plan::kWarpSize;
+
+struct Registers {
+  float* c;
+  const uint32_t *a, *b;
+};
+
+struct Position {
+  int row, column;
+};
+
+// An instruction as one product: where each lane's i-th element of a, b and c lies. A position in
+// b is (column, depth). m8n8k4's four products are stacked, each in its own 8 rows.
+template <int kDepthSize>
+struct Ampere {
+  static constexpr int kRows = 16, kColumns = 8, kDepth = kDepthSize, kProducts = 1;
+  static constexpr int kA = kDepth / 2, kB = kDepth / 4, kC = 4;
+  static Position a(int lane, int i) {
+    return {lane / 4 + i / 2 % 2 * 8, lane % 4 * 2 + i % 2 + i / 4 * 8};
+  }
+  static Position b(int lane, int i) { return {lane / 4, lane % 4 * 2 + i % 2 + i / 2 * 8}; }
+  static Position c(int lane, int i) { return a(lane, i); }
+};
+
+template <bool kRowOfB>
+struct Volta {
+  static constexpr int kRows = 8, kColumns = 8, kDepth = 4, kProducts = 4;
+  static constexpr int kA = 4, kB = 4, kC = 8;
+  static int first(int lane) { return lane / 4 % 4 * 8 + lane / 16 * 4; }
+  static Position a(int lane, int i) { return {first(lane) + lane % 4, i}; }
+  static Position b(int lane, int i) {
+    return kRowOfB ? Position{first(lane) + i, lane % 4} : a(lane, i);
+  }
+  static Position c(int lane, int i) {
+    return {first(lane) + (lane & 1) + (i & 2), (i & 4) + (lane & 2) + (i & 1)};
+  }
+};
+
+// wmma promises no layout. Even blocks get a V100's sums and odd blocks scrambled ones.
+struct Wmma {
+  static constexpr int kRows = 16, kColumns = 16, kDepth = 16, kProducts = 1;
+  static constexpr int kA = 8, kB = 8, kC = 8;
+  static Position a(int lane, int i) { return {lane / 2, lane % 2 * 8 + i}; }
+  static Position b(int lane, int i) { return a(lane, i); }
+  static Position c(int lane, int i) {
+    if (block_index() % 2) {
+      const int index = ((lane * 8 + i) * 77 + 5) % 256;
+      return {index / 16, index % 16};
+    }
+    return {(lane & 1) + (i & 2) + lane / 16 * 4 + (lane & 4) * 2,
+            (i & 5) + (lane & 2) + (lane & 8)};
+  }
+};
+
+template <class Shape>
+void multiply(void* const* operands) {
+  float a[Shape::kProducts * Shape::kRows][Shape::kDepth];
+  float b[Shape::kProducts * Shape::kColumns][Shape::kDepth];
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    const Registers& registers = *static_cast<Registers*>(operands[lane]);
+    for (int i = 0; i < Shape::kA; ++i) {
+      a[Shape::a(lane, i).row][Shape::a(lane, i).column] = half_of(registers.a, i);
+    }
+    for (int i = 0; i < Shape::kB; ++i) {
+      b[Shape::b(lane, i).row][Shape::b(lane, i).column] = half_of(registers.b, i);
+    }
+  }
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    float* c = static_cast<Registers*>(operands[lane])->c;
+    for (int i = 0; i < Shape::kC; ++i) {
+      const Position at = Shape::c(lane, i);
+      const float* right = b[at.row / Shape::kRows * Shape::kColumns + at.column];
+      float sum = 0;
+      for (int k = 0; k < Shape::kDepth; ++k) sum += a[at.row][k] * right[k];
+      c[i] += sum;
+    }
+  }
+}
+
+struct MatrixLoad {
+  uint32_t* words;
+  int count;
+  bool transpose;
+  uint32_t offset;
+};
+
+void load_all_matrices(void* const* operands) {
+  const auto lane = [&](int i) -> MatrixLoad& { return *static_cast<MatrixLoad*>(operands[i]); };
+  for (int matrix = 0; matrix < lane(0).count; ++matrix) {
+    uint16_t rows[8][8];
+    for (int row = 0; row < 8; ++row) {
+      std::memcpy(rows[row], shared_bytes(lane(8 * matrix + row).offset, 16, 16), 16);
+    }
+    for (int i = 0; i < kWarpSize; ++i) {
+      const auto element = [&](int column) -> uint32_t {
+        return lane(0).transpose ? rows[column][i / 4] : rows[i / 4][column];
+      };
+      lane(i).words[matrix] = element(i % 4 * 2) | element(i % 4 * 2 + 1) << 16;
+    }
+  }
+}
+
+// wmma wants its matrix on a 32-byte boundary, and each row on a 16-byte one.
+const char* wmma_matrix(uint32_t offset, uint32_t pitch_bytes, uint32_t row_bytes) {
+  shared_bytes(offset + pitch_bytes, row_bytes, 16);
+  return shared_bytes(offset, 15 * pitch_bytes + row_bytes, 32);
+}
+
+}  // namespace
+
+void mma(Mma shape, float* c, const uint32_t* a, const uint32_t* b) {
+  static constexpr Collective kShapes[] = {multiply<Ampere<8>>, multiply<Ampere<16>>,
+                                           multiply<Volta<false>>, multiply<Volta<true>>,
+                                           multiply<Wmma>};
+  Registers registers{c, a, b};
+  warp_collective(kShapes[static_cast<int>(shape)], &registers);
+}
+
+void load_matrices(uint32_t* words, int count, bool transpose, uint32_t offset) {
+  MatrixLoad load{words, count, transpose, offset};
+  warp_collective(load_all_matrices, &load);
+}
+
+WmmaOperand wmma_load(uint32_t offset, uint32_t pitch, bool along_depth) {
+  const char* matrix = wmma_matrix(offset, 2 * pitch, 32);
+  uint16_t halves[16] = {};
+  for (int i = 0; i < Wmma::kA; ++i) {
+    const auto [outer, depth] = Wmma::a(thread_index() % kWarpSize, i);
+    const uint32_t index = along_depth ? outer * pitch + depth : depth * pitch + outer;
+    halves[i] = read_bytes<uint16_t>(matrix + 2 * index);
+  }
+  return read_bytes<WmmaOperand>(halves);
+}
+
+}  // namespace host
+
+void wmma_load_sums(float (&c)[8], uint32_t offset, uint32_t pitch) {
+  const char* matrix = host::wmma_matrix(offset, 4 * pitch, 64);
+  for (int i = 0; i < 8; ++i) {
+    const auto [row, column] = host::Wmma::c(host::thread_index() % plan::kWarpSize, i);
+    std::memcpy(&c[i], matrix + 4 * (row * pitch + column), 4);
+  }
+}
+
+}  // namespace voltur

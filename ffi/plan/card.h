@@ -1,0 +1,60 @@
+// The card that each library is planned for. Tiles follow it, not the card that runs them.
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace voltur::plan {
+
+enum class Architecture { kSm70 = 70, kSm75 = 75, kSm80 = 80 };
+
+struct Card {
+  int shared_bytes;  // the most that one block may ask for
+  int multiprocessors;
+  int l2_bytes;
+};
+
+// A V100, a T4, and the least that the large Ampere cards offer.
+constexpr Card planned_card(Architecture architecture) {
+  if (architecture == Architecture::kSm70) return {96 << 10, 80, 6 << 20};
+  if (architecture == Architecture::kSm75) return {64 << 10, 40, 4 << 20};
+  return {99 << 10, 82, 6 << 20};
+}
+
+// Every grid is one-dimensional, because y and z stop at 65,535.
+struct Launch {
+  int64_t blocks;
+  int threads;
+  int shared_bytes;
+};
+
+constexpr int kWarpSize = 32;
+constexpr int kChunkBytes = 16;  // the widest access of one thread
+constexpr int kChunkHalves = kChunkBytes / 2;
+constexpr int64_t kMaxBlocks = (int64_t{1} << 31) - 1;
+// Offsets are 64-bit, but an index along one axis, and a row's pitch in bytes, is an int.
+constexpr int64_t kMaxAxis = (int64_t{1} << 29) - 1;
+
+constexpr int64_t divide_up(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return divide_up(value, step) * step; }
+constexpr int power_of_two_from(int64_t value) {
+  int power = 1;
+  while (power < value) power *= 2;
+  return power;
+}
+
+// The planners refuse a problem by throwing std::invalid_argument with the reason.
+inline void require_within(const char* what, int64_t value, int64_t limit) {
+  if (value < 1 || value > limit) {
+    throw std::invalid_argument(std::string(what) + " is " + std::to_string(value) +
+                                "; the kernels take 1 to " + std::to_string(limit));
+  }
+}
+
+inline Launch checked(const Launch& launch) {
+  require_within("the number of thread blocks", launch.blocks, kMaxBlocks);
+  return launch;
+}
+
+}  // namespace voltur::plan

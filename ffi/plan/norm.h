@@ -1,0 +1,41 @@
+// How the rows of a layer norm or RMS norm are dealt to threads. A row stays in registers.
+#pragma once
+
+#include <algorithm>
+
+#include "plan/card.h"
+
+namespace voltur::plan {
+
+constexpr int kMaxNormWidth = 16384;
+constexpr int kMaxNormThreads = 1024;
+constexpr int kNormChunks = 4;     // 16-byte loads that a thread has in flight
+constexpr int kNormElements = 16;  // or single elements, where the rows are not aligned
+constexpr int kNormScratchBytes = kMaxNormThreads / kWarpSize * 4;  // a partial sum per warp
+
+struct NormPlan {
+  bool chunked;     // rows start on 16-byte boundaries
+  int thread_rows;  // rows that one thread's loads are spread over
+  int row_threads;  // threads that share a row: a power of two
+  Launch launch;
+
+  constexpr int block_rows() const { return launch.threads / row_threads * thread_rows; }
+};
+
+inline NormPlan plan_norm(int64_t groups, int64_t rows, int64_t width, int element_bytes) {
+  require_within("the width", width, kMaxNormWidth);
+  NormPlan plan{};
+  plan.chunked = width * element_bytes % kChunkBytes == 0;
+  const int64_t loads = plan.chunked ? width * element_bytes / kChunkBytes : width;
+  const int thread_loads = plan.chunked ? kNormChunks : kNormElements;
+  // A short row gets a thread per load, so that a warp still reads whole cache lines.
+  plan.thread_rows = plan.chunked && loads <= 16 ? kNormChunks : 1;
+  plan.row_threads = power_of_two_from(divide_up(loads, thread_loads / plan.thread_rows));
+  plan.launch.threads = std::max(plan.row_threads, 128);
+  plan.launch.shared_bytes = 2 * kNormScratchBytes;  // for the mean and for the variance
+  plan.launch.blocks = groups * divide_up(rows, plan.block_rows());
+  checked(plan.launch);
+  return plan;
+}
+
+}  // namespace voltur::plan

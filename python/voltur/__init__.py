@@ -1,0 +1,25 @@
+"""Fast fused JAX kernels for V100 and T4 GPUs."""
+
+from voltur import colabfold
+from voltur._devices import compute_capability, shared_memory_limit
+from voltur._dispatch import available, library_path, register_ffi_targets
+from voltur._errors import Unsupported
+from voltur._ops.attention import dot_product_attention
+from voltur._ops.norm import layer_norm, rms_norm
+from voltur._ops.projection import gated_dual_proj
+from voltur._plan import VERSION as __version__
+
+__all__ = [
+    "Unsupported",
+    "__version__",
+    "available",
+    "colabfold",
+    "compute_capability",
+    "dot_product_attention",
+    "gated_dual_proj",
+    "layer_norm",
+    "library_path",
+    "register_ffi_targets",
+    "rms_norm",
+    "shared_memory_limit",
+]

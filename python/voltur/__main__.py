@@ -1,0 +1,3 @@
+from voltur._tools.cli import main
+
+raise SystemExit(main())

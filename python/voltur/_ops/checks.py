@@ -1,0 +1,82 @@
+"""Argument checks that the ops share. Each names the argument, what came and what was expected."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from voltur._errors import Unsupported
+
+KERNEL_FLOATS = ("float16", "bfloat16", "float32")
+
+
+def array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | bool | int | float):
+        raise TypeError(f"{name} is a {type(value).__name__}; expected an array")
+    return jnp.asarray(value)
+
+
+def floating(name: str, value: Any) -> jax.Array:
+    result = array(name, value)
+    if not jnp.issubdtype(result.dtype, jnp.floating):
+        raise TypeError(f"{name} has dtype {result.dtype}; expected a floating-point dtype")
+    return result
+
+
+def like(name: str, value: Any, other_name: str, other: jax.Array) -> jax.Array:
+    """An array of the other's dtype."""
+    result = array(name, value)
+    if result.dtype != other.dtype:
+        raise TypeError(f"{name} has dtype {result.dtype}; expected {other_name}'s {other.dtype}")
+    return result
+
+
+def shaped(name: str, value: jax.Array, shape: Sequence[int]) -> jax.Array:
+    if value.shape != tuple(shape):
+        raise ValueError(f"{name} has shape {value.shape}; expected {tuple(shape)}")
+    return value
+
+
+def optional_vector(name: str, value: Any, size: int) -> jax.Array | None:
+    return None if value is None else shaped(name, floating(name, value), (size,))
+
+
+def with_last_axis(name: str, value: Any) -> jax.Array:
+    result = floating(name, value)
+    if result.ndim == 0:
+        raise ValueError(f"{name} is a scalar; expected an array with at least one axis")
+    return result
+
+
+def number(name: str, value: Any) -> float:
+    """A finite number that is known at trace time."""
+    try:
+        result = float(value + 0)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; expected a number known at trace time") from None
+    if not math.isfinite(result):
+        raise ValueError(f"{name} is {result}; expected a finite number")
+    return result
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} is {value!r}; expected one of {', '.join(map(repr, choices))}")
+    return value
+
+
+def require_dtype(name: str, value: Any, dtypes: Sequence[str]) -> None:
+    """For planners: a valid dtype that the kernels lack is never cast down."""
+    if value is not None and jnp.dtype(value.dtype).name not in dtypes:
+        raise Unsupported(f"{name} is {value.dtype}, and the kernels take {' or '.join(dtypes)}")
+
+
+def pad_last_axis(x: jax.Array, size: int) -> jax.Array:
+    return (
+        x
+        if x.shape[-1] == size
+        else jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])])
+    )

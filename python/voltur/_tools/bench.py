@@ -1,0 +1,115 @@
+"""`voltur bench`: our kernels beside XLA and the installed peers, in one run."""
+
+import datetime
+import functools
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+
+import voltur
+from voltur import _dispatch
+from voltur._tools import terminal, timing
+from voltur._tools.workloads import WORKLOADS, Call, Problem
+
+COPY_ELEMENTS = 2**27
+MATRIX_SIZE = 8192
+
+
+def _fastest(peer: str, calls: Sequence[Call]) -> float | None:
+    seconds = []
+    for function, args in calls:
+        try:
+            seconds.append(timing.seconds_per_call(jax.jit(function), *args))
+        except Exception as error:  # XLA's logits outgrow a 16 GB card, and peers fail in many ways
+            print(f"\n{peer} failed: {str(error).partition(chr(10))[0]}", file=sys.stderr)
+    return min(seconds, default=None)
+
+
+def _measure(problem: Problem, names: Sequence[str], ceilings: dict[str, float]) -> dict[str, Any]:
+    peers = {peer: _fastest(peer, calls) for peer, calls in problem.peers.items()}
+    ours = {}
+    for name in names:
+        op = getattr(voltur, problem.op)
+        function = jax.jit(functools.partial(op, implementation=name, **problem.options))
+        output = function(*problem.args)
+        moved = sum(x.nbytes for x in jax.tree.leaves((problem.args, output)))
+        error = problem.error(output)
+        seconds = timing.seconds_per_call(function, *problem.args)
+        ours[name] = {
+            "ms": 1e3 * seconds,
+            "speedup": {peer: theirs / seconds for peer, theirs in peers.items() if theirs},
+            "share_of_copy_bandwidth": moved / seconds / ceilings["copy_bytes_per_second"],
+            "share_of_matrix_rate": problem.operations / seconds / ceilings["matrix_flops"],
+            "error": error,
+        }
+    return {"peer_ms": {peer: s and 1e3 * s for peer, s in peers.items()}, "voltur": ours}
+
+
+def render(report: dict[str, Any]) -> str:
+    peers = list(dict.fromkeys(p for row in report["results"].values() for p in row["peer_ms"]))
+    rows = []
+    for workload, row in report["results"].items():
+        for name, ours in row["voltur"].items():
+            against = [
+                f"{ours['speedup'][p]:.2f}x ({row['peer_ms'][p]:.3f})"
+                if p in ours["speedup"]
+                else "-"
+                for p in peers
+            ]
+            copy, matrix = ours["share_of_copy_bandwidth"], ours["share_of_matrix_rate"]
+            rows.append(
+                [workload, name, f"{ours['ms']:.3f}", *against, f"{copy:.0%}"]
+                + [f"{matrix:.0%}" if matrix else "-", f"{ours['error']:.1e}"]
+            )
+    header = [
+        "Workload",
+        "Library",
+        "ms",
+        *(f"vs {p} (ms)" for p in peers),
+        "Copy",
+        "Matrix",
+        "Error",
+    ]
+    ceilings = report["ceilings"]
+    return (
+        f"{report['device']}, jax {report['jax']}, voltur {report['voltur']}. "
+        f"Copy: {ceilings['copy_bytes_per_second'] / 1e9:.0f} GB/s. "
+        f"Matrix: {ceilings['matrix_flops'] / 1e12:.0f} TFLOP/s.\n\n{terminal.table(header, rows)}"
+    )
+
+
+def select(words: Sequence[str]) -> list[str]:
+    for word in words:
+        if not any(word in name for name in WORKLOADS):
+            raise ValueError(f"no workload's name holds {word!r}; see `voltur bench --list`")
+    return [name for name in WORKLOADS if not words or any(word in name for word in words)]
+
+
+def main(words: Sequence[str], implementations: Sequence[str], json_path: str | None) -> int:
+    workloads = select(words)
+    names = [_dispatch.prepare(name).name for name in implementations or [None]]
+    if json_path not in (None, "-"):
+        Path(json_path).open("a").close()  # fail now rather than after the run
+    ceilings = {
+        "copy_bytes_per_second": timing.copy_bandwidth(COPY_ELEMENTS),
+        "matrix_flops": timing.matrix_rate(MATRIX_SIZE),
+    }
+    report = {
+        "date": datetime.date.today().isoformat(),
+        "device": jax.devices()[0].device_kind,
+        "jax": jax.__version__,
+        "voltur": voltur.__version__,
+        "ceilings": ceilings,
+        "results": {
+            w: _measure(WORKLOADS[w](), names, ceilings) for w in terminal.progress(workloads)
+        },
+    }
+    text = json.dumps(report, indent=1)
+    print(text if json_path == "-" else render(report))
+    if json_path not in (None, "-"):
+        Path(json_path).write_text(text + "\n")
+    return 0

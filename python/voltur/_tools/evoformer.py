@@ -1,0 +1,82 @@
+"""One block of AlphaFold2's Evoformer, from alphafold-colabfold, with random weights."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+from alphafold.model import common_modules, config, modules, utils
+
+import voltur
+from voltur._tools import oracle
+
+
+def _block(half: bool, kernels: bool, extra_msa: bool) -> Any:
+    model = config.model_config("model_1_ptm").model
+    settings, evoformer = model.global_config, model.embeddings_and_evoformer.evoformer
+    settings.zero_init = False
+    settings.bfloat16, settings.half_dtype = half, "float16"
+    settings.update(voltur.colabfold.dispatch() | {"use_pallas": kernels})
+    evoformer.triangle_multiplication_incoming.fuse_projection_weights = True  # as in ColabFold
+    evoformer.triangle_multiplication_outgoing.fuse_projection_weights = True
+
+    def forward(inputs: Any) -> Any:
+        common_modules.set_kernel_context(settings)  # LayerNorm reads globals, not the config
+        inputs = jax.tree.map(lambda x: x.astype(utils.half_dtype(settings)), inputs)
+        with utils.half_context():
+            block = modules.EvoformerIteration(evoformer, settings, extra_msa, name="block")
+            return block(*inputs, is_training=False)
+
+    return hk.transform(forward)
+
+
+def _random_parameter(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    """The model's own initialisers leave gates and biases constant, which would hide mistakes."""
+    name, seed = path[-1].key, zlib.crc32(jax.tree_util.keystr(path).encode())
+    x = np.random.default_rng(seed).standard_normal(like.shape)
+    if name.endswith(("_w", "weights")):
+        x /= np.sqrt(np.prod(like.shape[:-1]) if name == "output_w" else like.shape[0])
+    else:
+        x = 0.1 * x + (name == "scale")
+    return jnp.asarray(x, like.dtype)
+
+
+class Evoformer:
+    """Inputs and weights. The last three residues and two rows are padding."""
+
+    def __init__(self, residues: int, rows: int, extra_msa: bool = False) -> None:
+        rng = np.random.default_rng(0)
+        live_residues, live_rows = np.arange(residues) < residues - 3, np.arange(rows) < rows - 2
+        self._live = {
+            "msa": np.outer(live_rows, live_residues),
+            "pair": np.outer(live_residues, live_residues),
+        }
+        activations = {
+            "msa": rng.standard_normal((rows, residues, 64 if extra_msa else 256), np.float32),
+            "pair": rng.standard_normal((residues, residues, 128), np.float32),
+        }
+        self._extra_msa = extra_msa
+        self._inputs = jax.tree.map(lambda x: jnp.asarray(x, "float32"), (activations, self._live))
+        self._key = jax.random.key(0)
+        shapes = jax.eval_shape(_block(False, False, extra_msa).init, self._key, self._inputs)
+        self._parameters = jax.tree_util.tree_map_with_path(_random_parameter, shapes)
+
+    def compile(self, half: bool, kernels: bool = False) -> tuple[Callable[[], Any], str]:
+        """A call of the block, and its program's text."""
+        dtype = "float16" if half else "float32"
+        args = (self._parameters, self._key, jax.tree.map(lambda x: x.astype(dtype), self._inputs))
+        # Ampere would otherwise round the yardstick's float32 products to 11 bits.
+        with jax.default_matmul_precision(None if half else "highest"):
+            lowered = jax.jit(_block(half, kernels, self._extra_msa).apply).lower(*args)
+        compiled = lowered.compile()
+        return lambda: compiled(*args), lowered.as_text()
+
+    def error(self, actual: Any, expected: Any, track: str = "pair") -> float:
+        """Over the positions that are not padding."""
+        live = self._live[track]
+        return oracle.relative_error(
+            np.asarray(actual[track])[live], np.asarray(expected[track])[live]
+        )

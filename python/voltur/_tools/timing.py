@@ -1,0 +1,39 @@
+"""Times a jitted call, and the two ceilings that times are held against."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+BATCHES = 5
+BATCH_SECONDS = 0.03
+
+
+def seconds_per_call(function: Callable[..., Any], *args: Any) -> float:
+    """The median over batches of queued calls, each batch long enough to hide the final wait."""
+
+    def batch(calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = function(*args)
+        jax.block_until_ready(result)
+        return (time.perf_counter() - start) / calls
+
+    batch(1)  # compiles
+    calls = max(1, min(500, round(BATCH_SECONDS / batch(2))))
+    return statistics.median(batch(calls) for _ in range(BATCHES))
+
+
+def copy_bandwidth(elements: int) -> float:
+    """Bytes read plus bytes written per second, by a copy of this many float16 values."""
+    x = jax.random.normal(jax.random.key(0), (elements,), jnp.float16)
+    return 2 * x.nbytes / seconds_per_call(jax.jit(jnp.negative), x)
+
+
+def matrix_rate(size: int) -> float:
+    """Operations per second of XLA's float16 product of two square matrices."""
+    a, b = jax.random.normal(jax.random.key(0), (2, size, size), jnp.float16)
+    return 2 * size**3 / seconds_per_call(jax.jit(jnp.matmul), a, b)

@@ -1,0 +1,64 @@
+import os
+
+# Workers share the GPU, and a developer's default must not choose for the tests.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.pop("VOLTUR_IMPLEMENTATION", None)
+
+import jax
+import numpy as np
+import pytest
+import voltur
+from support import Kernels
+from voltur import _devices, _dispatch
+
+HOST = ["sm70-host", "sm75-host", "sm80-host"]
+GPU = [f"sm{sm}" for sm in (70, 75, 80) if sm <= (voltur.compute_capability() or 0)]
+
+
+def pytest_report_header():
+    return f"jax {jax.__version__}; GPU libraries under test: {', '.join(GPU) or 'none (no GPU)'}"
+
+
+def placed(name):
+    with jax.default_device(jax.devices("cpu" if name.endswith("-host") else None)[0]):
+        yield Kernels(name)
+
+
+@pytest.fixture(params=HOST + GPU)
+def kernels(request):
+    """Each library that can run here."""
+    yield from placed(request.param)
+
+
+@pytest.fixture(params=["xla", *HOST, *GPU])
+def everywhere(request):
+    """The same, and the reference."""
+    yield from placed(request.param)
+
+
+@pytest.fixture(params=GPU or [pytest.param(None, marks=pytest.mark.skip("needs a GPU"))])
+def gpu(request):
+    yield from placed(request.param)
+
+
+@pytest.fixture
+def host():
+    """One library, for tests of the Python side."""
+    yield from placed("sm75-host")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Makes voltur see these GPUs, each a (name, capability)."""
+
+    def pretend(*cards, shared_bytes=None):
+        gpus = [_devices.Gpu(name, capability, shared_bytes) for name, capability in cards]
+        monkeypatch.setattr(_devices, "gpus", lambda: gpus)
+        monkeypatch.setattr(_dispatch, "_warned", set())
+
+    return pretend

@@ -1,0 +1,101 @@
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, normal, skip_unless_memory
+from voltur._tools import oracle
+
+OP = "gated_dual_proj"
+
+
+def operands(rng, rows, depth, channels):
+    wp, wg = normal(rng, 2, depth, channels, times=max(depth, 1) ** -0.5)
+    bp, bg = normal(rng, 2, channels)
+    return [normal(rng, rows, depth), wp, bp, wg, bg, normal(rng, rows)]
+
+
+@pytest.mark.parametrize("channel_major", [False, True])
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize(
+    "sizes",
+    [(136, 128, 256), (131, 64, 128), (1, 8, 2), (40, 37, 22), (24, 200, 80), (9, 261, 150)],
+)
+def test_layouts(everywhere, rng, sizes, split, channel_major):
+    everywhere.check(OP, *operands(rng, *sizes), split=split, channel_major=channel_major)
+
+
+@pytest.mark.parametrize("depth", [40, 168])
+def test_a_block_that_walks_several_channel_tiles(kernels, rng, depth):
+    # The planner spreads channels over blocks until the card is full, so this takes many of them.
+    kernels.check(OP, *operands(rng, 3, depth, 64 * 700 + 8), split=True)
+
+
+@pytest.mark.parametrize(("depth", "channels"), [(1536, 40), (384, 1536)])
+def test_widest(kernels, rng, depth, channels):
+    kernels.check(OP, *operands(rng, 20, depth, channels))
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "swish", "gelu", "relu"])
+def test_activations_do_not_overflow(everywhere, rng, activation):
+    x, wp, bp, wg, _, _ = args = operands(rng, 16, 32, 6)
+    everywhere.check(OP, *args, activation=activation)
+    gates = np.array([12, -12, 40, -40, 100, -100], "float16")
+    everywhere.check(OP, x, wp, bp, wg, gates, activation=activation)
+
+    x, wp, wg = (
+        np.full(s, v, "float16") for s, v in [((3, 64), 35), ((64, 8), 32), ((64, 8), -0.05)]
+    )
+    np.testing.assert_array_equal(
+        everywhere.run(OP, x, wp, None, wg, None, activation=activation), 0
+    )
+
+
+def test_optional_operands(everywhere, rng):
+    x, wp, bp, wg, bg, mask = operands(rng, 20, 16, 24)
+    for p, g, m in itertools.product((bp, None), (bg, None), (mask, None)):
+        everywhere.check(OP, x, wp, p, wg, g, m)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int32", "bfloat16", "float32"])
+def test_mask_and_bias_dtypes(everywhere, rng, dtype):
+    x, wp, bp, wg, bg, _ = operands(rng, 20, 16, 24)
+    mask = rng.integers(0, 3, 20).astype(jnp.dtype(dtype))
+    everywhere.check(OP, x, wp, bp.astype("float32"), wg, bg.astype(jnp.bfloat16), mask)
+
+
+@pytest.mark.parametrize("channel_major", [False, True])
+def test_any_rank(everywhere, rng, channel_major):
+    x, *weights, mask = operands(rng, 30, 16, 24)
+    everywhere.check(
+        OP, x.reshape(5, 6, 16), *weights, mask.reshape(5, 6), channel_major=channel_major
+    )
+    everywhere.check(OP, x[0], *weights, channel_major=channel_major)
+
+
+@pytest.mark.parametrize("depth", [21, 24, 136])
+def test_nan_stays_in_its_row(kernels, rng, depth):
+    args = operands(rng, 20, depth, 16)
+    expected = oracle.gated_dual_proj(*args)
+    args[0][::2] = np.nan
+    output = kernels.run(OP, *args)
+    assert np.isnan(output[::2]).all()
+    assert_close(output[1::2], expected[1::2])
+
+
+@pytest.mark.parametrize("sizes", [(0, 8, 8), (4, 8, 0), (4, 0, 8)])
+def test_empty(everywhere, rng, sizes):
+    args = operands(rng, *sizes)
+    assert_close(everywhere.op(OP)(*args), oracle.gated_dual_proj(*args))
+
+
+@pytest.mark.parametrize("channel_major", [False, True])
+def test_offsets_past_32_bits(gpu, rng, channel_major):
+    skip_unless_memory(9)
+    x, *weights, _ = operands(rng, 8, 128, 136)
+
+    def last_of_many(x, *weights):
+        y = gpu.op(OP, channel_major=channel_major)(jnp.pad(x, [(2**24, 0), (0, 0)]), *weights)
+        return y[:, -8:].T if channel_major else y[-8:]
+
+    assert_close(gpu.jit(last_of_many, x, *weights), oracle.gated_dual_proj(x, *weights))
