@@ -6,7 +6,7 @@ endif()
 
 set(ffi ${PROJECT_SOURCE_DIR}/ffi)
 set(handler_sources ${ffi}/handler.cc ${ffi}/attention.cc ${ffi}/norm.cc ${ffi}/projection.cc)
-set(kernels attention/narrow attention/wide attention/small norm/norm projection/gated)
+set(kernels attention/narrow attention/wide attention/small common/device norm/norm projection/gated)
 set(warnings -Wall -Wextra -Wno-unknown-pragmas)
 
 # A library works on the jax whose headers it was built with and on all later ones, so the build

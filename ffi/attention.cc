@@ -1,5 +1,6 @@
 // query, key, value, output: [group, batch, length, heads, dim], or heads before length.
-// bias, mask: [group, batch, heads, queries, keys], broadcast over any axis.
+// bias, mask: [group, batch, heads, queries, keys], broadcast over any axis. The bias's rows may be
+// padded to a multiple of 8.
 #include "cuda/attention/attention.h"
 
 #include "handler.h"
@@ -44,13 +45,17 @@ ffi::Error attention(Stream stream, ffi::AnyBuffer query_buffer, ffi::AnyBuffer 
     expect(key, key_heads, problem.keys, problem.key_dim);
     expect(value, key_heads, problem.keys, problem.value_dim);
     require(problem.heads % key_heads == 0, "the key heads must divide the query heads");
-    for (const Buffer* term : {&bias, &mask}) {
-      term->expect({or_one(problem.groups), or_one(problem.batch), or_one(problem.heads),
-                    or_one(problem.queries), or_one(problem.keys)});
-    }
+    const auto expect_per_score = [&](const Buffer& buffer, int64_t keys) {
+      buffer.expect({or_one(problem.groups), or_one(problem.batch), or_one(problem.heads),
+                     or_one(problem.queries), or_one(keys)});
+    };
+    const int64_t padded_keys = plan::round_up(problem.keys, plan::kChunkHalves);
+    const bool chunked_bias = bias.size(4) == padded_keys;
+    expect_per_score(bias, chunked_bias ? padded_keys : problem.keys);
+    expect_per_score(mask, problem.keys);
     problem.has_bias = bias.present();
-    problem.bias_is_half_matrix = bias.dtype() == Dtype::kFloat16 &&
-                                  bias.size(3) == problem.queries && bias.size(4) == problem.keys;
+    problem.bias_is_aligned =
+        bias.dtype() == Dtype::kFloat16 && bias.size(3) == problem.queries && chunked_bias;
     problem.bias_varies_by_batch = bias.size(1) > 1;
     problem.mask_varies_by_query = mask.size(3) > 1;
     const plan::AttentionPlan plan = plan::plan_attention(kLibraryArchitecture, problem);
@@ -60,7 +65,6 @@ ffi::Error attention(Stream stream, ffi::AnyBuffer query_buffer, ffi::AnyBuffer 
     args.key = key.data<const Half>();
     args.value = value.data<const Half>();
     args.bias = bias.any();
-    args.bias_end = bias.end();
     args.mask = mask.data<const uint8_t>();
     args.output = output.data<Half>();
     args.query_strides = strides_of(query, head_axis);

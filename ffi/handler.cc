@@ -46,12 +46,11 @@ Buffer::Buffer(const char* name, ffi::AnyBuffer buffer, size_t rank,
     refuse(name, "must be " + names);
   }
   dtype_ = *match;
-  bytes_ = buffer.size_bytes();
-  if (bytes_ == 0) refuse(name, "is empty");
+  if (buffer.element_count() == 0) refuse(name, "is empty");
   if (reinterpret_cast<uintptr_t>(data_) % plan::kChunkBytes != 0) {
     refuse(name, "does not start on a 16-byte boundary");
   }
-  declare_buffer(data_, bytes_, is_result);
+  declare_buffer(data_, buffer.size_bytes(), is_result);
 }
 
 Buffer Buffer::operand(const char* name, ffi::AnyBuffer buffer, size_t rank,

@@ -42,7 +42,6 @@ class Buffer {
   T* data() const {
     return static_cast<T*>(data_);
   }
-  const void* end() const { return static_cast<char*>(data_) + bytes_; }
   AnyArray any() const { return {data_, dtype_}; }
 
  private:
@@ -53,7 +52,6 @@ class Buffer {
   const char* name_;
   std::vector<int64_t> shape_;
   void* data_ = nullptr;
-  size_t bytes_ = 0;
   Dtype dtype_ = Dtype::kFloat32;
 };
 

@@ -2,6 +2,7 @@
 // mask: [group, rows]. One or two results, [group, rows, part] or [group, part, rows].
 #include "cuda/projection/projection.h"
 
+#include "cuda/common/device.h"
 #include "handler.h"
 
 namespace voltur {
@@ -26,8 +27,8 @@ ffi::Error gated_dual_proj(Stream stream, ffi::AnyBuffer x_buffer, ffi::AnyBuffe
     const int64_t part_channels = parts[0].size(channel_major ? 1 : 2);
     const int64_t channels = part_channels * parts.size();
     x.expect({or_one(groups), {rows}, {depth}});
-    const plan::ProjectionPlan plan =
-        plan::plan_gated(kLibraryArchitecture, groups, rows, depth, channels);
+    const plan::ProjectionPlan plan = plan::plan_gated(
+        kLibraryArchitecture, multiprocessor_count(), groups, rows, depth, channels, channel_major);
 
     const auto weights = [&](const char* name, ffi::AnyBuffer buffer) -> Grouped<const Half*> {
       const Buffer matrix = Buffer::operand(name, buffer, 3, {Dtype::kFloat16});
@@ -48,7 +49,7 @@ ffi::Error gated_dual_proj(Stream stream, ffi::AnyBuffer x_buffer, ffi::AnyBuffe
                          static_cast<int>(rows),
                          static_cast<int>(depth),
                          static_cast<int>(channels),
-                         plan.block_channels,
+                         plan.row_blocks,
                          {},
                          static_cast<int>(part_channels)},
                         static_cast<Activation>(activation)};
@@ -58,7 +59,7 @@ ffi::Error gated_dual_proj(Stream stream, ffi::AnyBuffer x_buffer, ffi::AnyBuffe
                        {channel_major ? rows : part_channels}});
       args.product.parts[i] = parts[i].data<Half>();
     }
-    launch_gated(plan.launch, channel_major, args, stream);
+    launch_gated(plan, channel_major, args, stream);
   });
 }
 

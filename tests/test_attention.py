@@ -30,9 +30,9 @@ def ramp(batch, queries, keys, dim=32):
 
 
 @pytest.mark.parametrize("dim", [8, 16, 32, 64, 128])
-@pytest.mark.parametrize("bias", ["none", "aligned", "shifted", "general"])
+@pytest.mark.parametrize("bias", ["none", "aligned", "general"])
 def test_every_instance(everywhere, rng, dim, bias):
-    keys = 141 if bias == "shifted" else 136
+    keys = 136
     term = normal(rng, 2, 150, keys, dtype="float32" if bias == "general" else "float16")
     mask = rng.random((3, 1, 1, keys)) < 0.8
     everywhere.check(OP, *qkv(rng, 3, 2, 150, keys, dim), None if bias == "none" else term, mask)
@@ -48,6 +48,19 @@ def test_head_dims_between_tiles(kernels, rng, layout, dim):
 @pytest.mark.parametrize("length", [4, 50])
 def test_grouped_heads_and_a_value_dim_of_its_own(everywhere, rng, dim, value_dim, length):
     everywhere.check(OP, *qkv(rng, 2, 6, length, length, dim, key_heads=2, value_dim=value_dim))
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+def test_unaligned_bias_rows(kernels, rng, batch):
+    # The larger batch makes the bias small enough to be padded.
+    kernels.check(OP, *qkv(rng, batch, 3, 37, 37), normal(rng, 3, 37, 37))
+
+
+@pytest.mark.parametrize("dim", [32, 64])
+def test_hidden_tiles_anywhere(kernels, rng, dim):
+    mask = (rng.random((6, 1, 1, 7)) < 0.5).repeat(32, axis=-1)
+    for bias in (None, normal(rng, 70, 224)):
+        kernels.check(OP, *qkv(rng, 6, 1, 70, 224, dim), bias, mask)
 
 
 def test_partial_tiles(kernels, rng):

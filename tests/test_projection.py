@@ -25,10 +25,11 @@ def test_layouts(everywhere, rng, sizes, split, channel_major):
     everywhere.check(OP, *operands(rng, *sizes), split=split, channel_major=channel_major)
 
 
-@pytest.mark.parametrize("depth", [40, 168])
-def test_a_block_that_walks_several_channel_tiles(kernels, rng, depth):
-    # The planner spreads channels over blocks until the card is full, so this takes many of them.
-    kernels.check(OP, *operands(rng, 3, depth, 64 * 700 + 8), split=True)
+@pytest.mark.parametrize("channel_major", [False, True])
+@pytest.mark.parametrize("depth", [37, 72])
+def test_blocks_that_walk_several_row_tiles(kernels, rng, depth, channel_major):
+    rows = 840 if kernels.name.endswith("-host") else 90_008
+    kernels.check(OP, *operands(rng, rows, depth, 24), channel_major=channel_major)
 
 
 @pytest.mark.parametrize(("depth", "channels"), [(1536, 40), (384, 1536)])

@@ -20,6 +20,9 @@ void launch(void (*kernel)(Arguments), const plan::Launch& shape, Stream, Argume
             [&] { kernel(args); });
 }
 
+// Few, so that small problems already give a block several tiles.
+inline int query_multiprocessors() { return 2; }
+
 // Threads
 
 using host::block_index;
@@ -106,8 +109,9 @@ inline void unpack_halves(uint32_t pair, float& low, float& high) {
   high = half_of(&pair, 1);
 }
 
-inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t bits) {
-  return static_cast<uint32_t>((uint64_t{high} << 32 | low) >> bits % 32);
+inline uint32_t spread_signs(uint32_t low, uint32_t high, int byte) {
+  const int bit = 8 * byte + 7;
+  return (low >> bit & 1) * 0xffff | (high >> bit & 1) * 0xffff0000;
 }
 
 }  // namespace voltur

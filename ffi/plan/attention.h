@@ -8,20 +8,18 @@
 namespace voltur::plan {
 
 constexpr int kMaxHeadDim = 128;
-constexpr int kKeyStep = 32;  // keys in one softmax step; their visibility is one 32-bit word
+constexpr int kKeyTile = 32;  // keys between two barriers; their visibility is one 32-bit word
 
-// How the terms that differ from query to query reach the scores. A key mask works with all four.
+// How the terms that differ from query to query reach the scores. A key mask works with all three.
 enum class BiasPath {
   kNone,
   kAligned,  // float16 rows that start on 16-byte boundaries
-  kShifted,  // float16 rows of any length
   kGeneral,  // any dtype and broadcast, or a mask per query: merged into a float32 tile
 };
 
 struct AttentionTiles {
   int head_dim;
   BiasPath bias;
-  int key_tile;         // keys between two barriers
   int warp_queries;     // queries of one warp
   int query_warps;      // warps that share a batch row's keys and values
   int batch_rows;       // batch rows that share one bias tile
@@ -33,11 +31,11 @@ struct AttentionTiles {
 
   // Shared memory holds two stages, each [keys, values] per batch row and then the bias. Queries
   // that move on to registers only borrow the second stage.
-  constexpr int key_bytes() const { return key_tile * head_dim * 2; }
+  constexpr int key_bytes() const { return kKeyTile * head_dim * 2; }
   constexpr int bias_offset() const { return 2 * key_bytes() * batch_rows; }
   constexpr int stage_bytes() const {
     const int element = bias == BiasPath::kNone ? 0 : bias == BiasPath::kGeneral ? 4 : 2;
-    return bias_offset() + queries() * key_tile * element;
+    return bias_offset() + queries() * kKeyTile * element;
   }
   constexpr int query_offset() const { return stage_bytes() * (queries_in_registers ? 1 : 2); }
   constexpr int shared_bytes() const {
@@ -51,20 +49,20 @@ constexpr bool is_narrow(int head_dim) { return head_dim <= 32; }
 constexpr AttentionTiles attention_tiles(Architecture architecture, int head_dim, BiasPath bias) {
   const bool volta = architecture == Architecture::kSm70;
   if (is_narrow(head_dim)) {
+    const int resident_blocks = volta && head_dim == 32 && bias == BiasPath::kAligned ? 2 : 3;
     if (bias == BiasPath::kNone || bias == BiasPath::kGeneral) {
-      return {head_dim, bias, 32, 32, 4, 1, 3};
+      return {head_dim, bias, 32, 4, 1, resident_blocks};
     }
-    return {head_dim, bias, 32, 32, 2, 2, volta ? 2 : 3};
+    return {head_dim, bias, 32, 2, 2, resident_blocks};
   }
-  if (head_dim == 64) return {head_dim, bias, 32, 32, 4, 1, 2};
+  if (head_dim == 64) return {head_dim, bias, 32, 4, 1, 2};
   // Volta's tile has 32 rows, whose sums at this width leave no registers for the queries.
-  if (volta) return {head_dim, bias, 32, 32, bias == BiasPath::kNone ? 8 : 4, 1, 1, false};
-  return {head_dim, bias, 32, 16, 4, 1, 2};
+  if (volta) return {head_dim, bias, 32, bias == BiasPath::kNone ? 8 : 4, 1, 1, false};
+  return {head_dim, bias, 16, 4, 1, 2};
 }
 
-// Wide heads lack the registers to hold a bias tile on its way in, and take the general path.
+// Volta's widest heads lack the registers to hold a bias tile on its way in.
 constexpr bool has_instance(Architecture architecture, int head_dim, BiasPath bias) {
-  if (bias == BiasPath::kShifted) return is_narrow(head_dim);
   return bias != BiasPath::kAligned || architecture != Architecture::kSm70 || head_dim <= 64;
 }
 
@@ -72,7 +70,8 @@ struct AttentionProblem {
   int64_t groups, batch, heads, queries, keys, key_dim, value_dim;
   float scale;
   bool has_bias = false;
-  bool bias_is_half_matrix = false;  // float16, and broadcast over neither queries nor keys
+  bool bias_is_aligned =
+      false;  // float16, broadcast over neither queries nor keys, in whole chunks
   bool bias_varies_by_batch = false;
   bool mask_varies_by_query = false;
 };
@@ -87,6 +86,12 @@ struct AttentionPlan {
 // Rows are read 16 bytes at a time. Python pads a head to this width and the kernel to the tile's.
 constexpr int64_t stored_head_dim(int64_t head_dim) { return round_up(head_dim, kChunkHalves); }
 
+// Python also pads a float16 bias's rows to whole chunks, if that copy is no larger than the
+// queries, so that extra memory stays linear in the length. AlphaFold's pair bias is 1/32 of them.
+constexpr int64_t stored_bias_keys(int64_t keys, int64_t bias_elements, int64_t query_elements) {
+  return keys > 1 && bias_elements <= query_elements ? round_up(keys, kChunkHalves) : keys;
+}
+
 inline BiasPath choose_bias_path(Architecture architecture, const AttentionProblem& problem,
                                  int head_dim) {
   if (problem.mask_varies_by_query) return BiasPath::kGeneral;
@@ -94,10 +99,10 @@ inline BiasPath choose_bias_path(Architecture architecture, const AttentionProbl
     // Without a bias the scale is applied after the maximum, so it must keep the order.
     return problem.scale > 1e-30f && problem.scale < 1e30f ? BiasPath::kNone : BiasPath::kGeneral;
   }
-  if (!problem.bias_is_half_matrix) return BiasPath::kGeneral;
-  if (is_narrow(head_dim) && problem.bias_varies_by_batch) return BiasPath::kGeneral;
-  const BiasPath path = problem.keys % kChunkHalves == 0 ? BiasPath::kAligned : BiasPath::kShifted;
-  return has_instance(architecture, head_dim, path) ? path : BiasPath::kGeneral;
+  const bool aligned = problem.bias_is_aligned &&
+                       !(is_narrow(head_dim) && problem.bias_varies_by_batch) &&
+                       has_instance(architecture, head_dim, BiasPath::kAligned);
+  return aligned ? BiasPath::kAligned : BiasPath::kGeneral;
 }
 
 inline AttentionPlan plan_attention(Architecture architecture, const AttentionProblem& problem) {
@@ -113,7 +118,7 @@ inline AttentionPlan plan_attention(Architecture architecture, const AttentionPr
       attention_tiles(architecture, head_dim, choose_bias_path(architecture, problem, head_dim));
   const int64_t heads = problem.groups * problem.heads;
 
-  if (problem.keys <= kKeyStep && problem.queries * problem.keys <= 128) {
+  if (problem.keys <= kKeyTile && problem.queries * problem.keys <= 128) {
     const int threads = 128;
     const int64_t lanes = heads * problem.batch * problem.queries * (head_dim / kChunkHalves);
     return {false, tiles, false, checked({divide_up(lanes, threads), threads, 0})};

@@ -25,11 +25,13 @@ class PatchLayout {
 
   // Rounds a patch into the first 16 rows of a tile.
   template <class Tile>
-  VOLTUR_DEVICE void store(const Patch& patch, const Tile& tile, int first_column) const {
+  VOLTUR_DEVICE void store(const Patch& patch, const Tile& tile, uint32_t warp_column,
+                           int first_column) const {
 #pragma unroll
     for (int s = 0; s < 8; s += 2) {
-      shared_store(tile.at(row(0), column(0), s / 2 % 2 * 8, first_column + s / 4 * 8),
-                   pack_halves(patch.slot[s], patch.slot[s + 1]));
+      shared_store(
+          tile.at(row(0), warp_column + column(0), s / 2 % 2 * 8, first_column + s / 4 * 8),
+          pack_halves(patch.slot[s], patch.slot[s + 1]));
     }
   }
 };

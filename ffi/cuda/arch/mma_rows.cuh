@@ -59,17 +59,8 @@ VOLTUR_DEVICE Operand<kRows, kDepth> load_operand(const Tile& tile, int first_co
 
 // Reads a float16 tile into the layout of scores.
 template <int kRows, int kColumns, class Tile>
-VOLTUR_DEVICE Scores<kRows, kColumns> load_scores(const Tile& tile, int first_column) {
-  const auto halves = load_operand<kRows, kColumns>(tile, first_column);
-  Scores<kRows, kColumns> scores;
-#pragma unroll
-  for (int i = 0; i < kRows / 8; ++i) {
-#pragma unroll
-    for (int j = 0; j < kColumns / 8; ++j) {
-      unpack_halves(halves.pair[i][j], scores.at[i][2 * j], scores.at[i][2 * j + 1]);
-    }
-  }
-  return scores;
+VOLTUR_DEVICE Packed<Scores<kRows, kColumns>> load_scores(const Tile& tile) {
+  return bit_cast<Packed<Scores<kRows, kColumns>>>(load_operand<kRows, kColumns>(tile));
 }
 
 template <int kRows, int kColumns>

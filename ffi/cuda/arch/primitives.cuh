@@ -37,13 +37,24 @@ void launch(void (*kernel)(Arguments), const plan::Launch& shape, Stream stream,
   }
 }
 
+inline int query_multiprocessors() {
+  int device = 0, count = 0;
+  cudaError_t status = cudaGetDevice(&device);
+  if (status == cudaSuccess) {
+    status = cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+  }
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+  return count;
+}
+
 // Threads
 
 constexpr uint32_t kAllLanes = 0xffffffff;
 
 VOLTUR_DEVICE uint32_t thread_index() { return threadIdx.x; }
 VOLTUR_DEVICE uint32_t block_index() { return blockIdx.x; }
-VOLTUR_DEVICE void sync_block() { __syncthreads(); }
+// Unlike __syncthreads(), this lets different warps wait at different places in the code.
+VOLTUR_DEVICE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
 VOLTUR_DEVICE void sync_warp() { __syncwarp(); }
 VOLTUR_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 VOLTUR_DEVICE bool any_lane(bool vote) { return __any_sync(kAllLanes, vote); }
@@ -148,9 +159,11 @@ VOLTUR_DEVICE void unpack_halves(uint32_t pair, float& low, float& high) {
       : "r"(pair));
 }
 
-// The low word of (high:low) >> (bits % 32).
-VOLTUR_DEVICE uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t bits) {
-  return __funnelshift_r(low, high, bits);
+// Fills the low half with the top bit of a byte of `low`, and the high half likewise from `high`.
+VOLTUR_DEVICE uint32_t spread_signs(uint32_t low, uint32_t high, int byte) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(0xcc88 + 0x1111 * byte));
+  return result;
 }
 
 }  // namespace voltur

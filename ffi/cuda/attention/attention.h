@@ -17,7 +17,6 @@ struct AttentionArguments {
   AnyArray bias;
   const uint8_t* mask;  // null if absent
   Half* output;
-  const void* bias_end;
   AttentionStrides query_strides, key_strides, value_strides, bias_strides, mask_strides,
       output_strides;
   int groups, batch, heads, heads_per_key_head, queries, keys, key_dim, value_dim;

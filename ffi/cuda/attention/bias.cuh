@@ -1,10 +1,11 @@
 // The ways in which a block brings its bias tile through shared memory: one per plan::BiasPath.
 //
-// fetch() and land() are the halves of copying the next tile to `offset`. apply() turns a warp's
-// products into logits, and gain() is the factor that takes those to base-2 exponents.
+// fetch() and land() are the halves of copying the next tile to `offset`. logits() gives a warp's
+// masked logits, calling multiply(scores) to add the products of its queries and keys, and gain()
+// is the factor that takes logits to base-2 exponents.
 #pragma once
 
-#include "cuda/attention/head.cuh"
+#include "cuda/attention/key_mask.cuh"
 
 namespace voltur {
 
@@ -21,19 +22,19 @@ VOLTUR_DEVICE void scale_and_add(Scores& scores, float scale, const Scores& bias
   }
 }
 
-// kAligned and kShifted: the tile stays float16.
+// kAligned: the tile stays float16.
 template <class Config, BiasPath kPath = Config::kTiles.bias>
 class Bias {
   static constexpr plan::AttentionTiles kTiles = Config::kTiles;
   static constexpr int kWarpQueries = kTiles.warp_queries;
-  using Tile = SwizzledTile<Half, kTiles.queries(), kTiles.key_tile>;
-  using Copy = std::conditional_t<kPath == BiasPath::kAligned,
-                                  TileCopy<Tile, kTiles.threads(), Edge::kStale>,
-                                  ShiftedTileCopy<Tile, kTiles.threads()>>;
+  using Tile = SwizzledTile<Half, kTiles.queries(), kKeyTile>;
 
  public:
   VOLTUR_DEVICE Bias(const AttentionArguments& args, const Head& head, int first_query)
-      : scale_(args.scale), copy_(start_copy(args, head, first_query)) {}
+      : scale_(args.scale),
+        copy_(head.matrix(static_cast<const Half*>(args.bias.data), args.bias_strides, args.queries,
+                          args.keys)
+                  .from(first_query, 0)) {}
 
   VOLTUR_DEVICE float gain() const { return kLog2E; }
   VOLTUR_DEVICE void fetch(uint32_t offset) { copy_.fetch({offset}); }
@@ -43,27 +44,19 @@ class Bias {
     copy_.move(0, Tile::kColumns);
   }
 
-  template <class Scores>
-  VOLTUR_DEVICE void apply(Scores& scores, uint32_t offset, int row, int column) const {
-    scale_and_add(scores, scale_,
-                  load_scores<kWarpQueries, plan::kKeyStep>(Tile{offset}.from_row(row), column));
+  template <class Scores, class Multiply>
+  VOLTUR_DEVICE Scores logits(uint32_t offset, int row, uint32_t visible, Multiply multiply) const {
+    auto bias = load_scores<kWarpQueries, kKeyTile>(Tile{offset}.from_row(row));
+    hide_keys(bias, visible);  // which also clears whatever the copy left past the last key
+    Scores scores{};
+    multiply(scores);
+    scale_and_add(scores, scale_, bias.unpack());
+    return scores;
   }
 
  private:
-  static VOLTUR_DEVICE Copy start_copy(const AttentionArguments& args, const Head& head,
-                                       int first_query) {
-    const auto source = head.matrix(static_cast<const Half*>(args.bias.data), args.bias_strides,
-                                    args.queries, args.keys)
-                            .from(first_query, 0);
-    if constexpr (kPath == BiasPath::kAligned) {
-      return Copy(source);
-    } else {
-      return Copy(source, static_cast<const Half*>(args.bias_end));
-    }
-  }
-
   float scale_;
-  Copy copy_;
+  TileCopy<Tile, kTiles.threads(), Edge::kStale> copy_;
 };
 
 template <class Config>
@@ -73,8 +66,14 @@ class Bias<Config, BiasPath::kNone> {
   VOLTUR_DEVICE float gain() const { return scale_ * kLog2E; }
   VOLTUR_DEVICE void fetch(uint32_t) {}
   VOLTUR_DEVICE void land(uint32_t) {}
-  template <class Scores>
-  VOLTUR_DEVICE void apply(Scores&, uint32_t, int, int) const {}
+
+  template <class Scores, class Multiply>
+  VOLTUR_DEVICE Scores logits(uint32_t, int, uint32_t visible, Multiply multiply) const {
+    Scores scores{};
+    hide_keys(scores, visible);
+    multiply(scores);
+    return scores;
+  }
 
  private:
   float scale_;
@@ -84,9 +83,9 @@ class Bias<Config, BiasPath::kNone> {
 template <class Config>
 class Bias<Config, BiasPath::kGeneral> {
   static constexpr plan::AttentionTiles kTiles = Config::kTiles;
-  static constexpr int kPassRows = kTiles.threads() / kTiles.key_tile;
+  static constexpr int kPassRows = kTiles.threads() / kKeyTile;
   static constexpr int kBatch = 8;  // loads in flight
-  using Tile = SwizzledTile<float, kTiles.queries(), kTiles.key_tile>;
+  using Tile = SwizzledTile<float, kTiles.queries(), kKeyTile>;
   static_assert(kTiles.batch_rows == 1 && Tile::kRows % (kPassRows * kBatch) == 0);
 
  public:
@@ -122,22 +121,25 @@ class Bias<Config, BiasPath::kGeneral> {
     }
   }
 
-  template <class Scores>
-  VOLTUR_DEVICE void apply(Scores& scores, uint32_t offset, int row, int column) const {
+  template <class Scores, class Multiply>
+  VOLTUR_DEVICE Scores logits(uint32_t offset, int row, uint32_t visible, Multiply multiply) const {
+    Scores scores{};
+    multiply(scores);
     const Tile tile = Tile{offset}.from_row(row);
     Scores bias;
 #pragma unroll
     for (int i = 0; i < Scores::kLaneRows; ++i) {
 #pragma unroll
       for (int j = 0; j < Scores::kLaneColumns; j += 2) {
-        const auto pair =
-            shared_load<Vector<float, 2>>(tile.at(Scores::first_row(), Scores::first_column(),
-                                                  Scores::row(i), column + Scores::column(j)));
+        const auto pair = shared_load<Vector<float, 2>>(tile.at(
+            Scores::first_row(), Scores::first_column(), Scores::row(i), Scores::column(j)));
         bias.at[i][j] = pair.element[0];
         bias.at[i][j + 1] = pair.element[1];
       }
     }
     scale_and_add(scores, args_.scale, bias);
+    hide_keys(scores, visible);
+    return scores;
   }
 
  private:

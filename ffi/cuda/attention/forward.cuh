@@ -13,8 +13,6 @@ template <class Config>
 struct AttentionBlock {
   static constexpr plan::AttentionTiles kTiles = Config::kTiles;
   static constexpr int kHeadDim = kTiles.head_dim;
-  static constexpr int kKeyTile = kTiles.key_tile;
-  static constexpr int kSteps = kKeyTile / plan::kKeyStep;
   static constexpr int kWarpQueries = kTiles.warp_queries;
   static constexpr int kQueryWarps = kTiles.query_warps;
   static constexpr int kQueries = kTiles.queries();
@@ -32,7 +30,7 @@ struct AttentionBlock {
   // Keys past the end get a weight of zero, whatever the tile holds for them.
   using KeyCopy =
       TileCopy<KeyTile, kQueryWarps * kWarpSize, kPrefetch ? Edge::kStale : Edge::kZero>;
-  using StepScores = Scores<kWarpQueries, plan::kKeyStep>;
+  using TileScores = Scores<kWarpQueries, kKeyTile>;
   using Output = Sums<kWarpQueries, kHeadDim>;
 
   // Query tiles vary fastest, so that the blocks that read the same keys run together.
@@ -47,7 +45,7 @@ struct AttentionBlock {
     return head;
   }
 
-  static VOLTUR_DEVICE void multiply_from_shared(StepScores& scores, const QueryTile& queries,
+  static VOLTUR_DEVICE void multiply_from_shared(TileScores& scores, const QueryTile& queries,
                                                  const KeyTile& keys) {
     constexpr int kSlice = std::min(kHeadDim, 16);
 #pragma unroll
@@ -70,13 +68,14 @@ struct AttentionBlock {
       }
     }
     sync_warp();
-    store_tile(tile, target);
+    store_tile<kWarpSize>(tile, target);
   }
 
   static VOLTUR_DEVICE void run(const AttentionArguments& args) {
     const uint32_t warp = warp_index();
     const uint32_t batch_row = kBatchRows == 1 ? 0 : warp / kQueryWarps;
-    const uint32_t warp_row = warp % kQueryWarps * kWarpQueries;
+    // Turning with the batch row spreads the idle warps of a partial tile over the schedulers.
+    const uint32_t warp_row = (warp + batch_row) % kQueryWarps * kWarpQueries;
     int first_query;
     Head head = locate(args, first_query);
     Bias<Config> bias(args, head, first_query);
@@ -90,7 +89,7 @@ struct AttentionBlock {
     };
     const auto value_tile = [&](uint32_t stage) { return key_tile(stage).from_row(kKeyTile); };
     KeyCopy key_copy(head.keys(args)), value_copy(head.values(args));
-    KeyMask<kSteps> mask(args, head);
+    KeyMask mask(args, head, !live);
     const auto fetch = [&](uint32_t stage) {
       mask.fetch();
       key_copy.fetch(key_tile(stage));
@@ -123,33 +122,51 @@ struct AttentionBlock {
     Output output{};
     OnlineSoftmax<Output::kLaneRows> softmax(bias.gain());
     uint32_t stage = 0;
-#pragma unroll 1
-    for (int next_key = kKeyTile;; next_key += kKeyTile) {
-      const bool more = next_key < args.keys;
-      if (more && kPrefetch) fetch(kStageBytes - stage);
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        if (!live || mask.visible(step) == 0) continue;
-        const int key = step * plan::kKeyStep;
-        StepScores scores{};
-        if constexpr (kQueriesInRegisters) {
-          multiply_transposed(scores, queries, key_tile(stage).from_row(key));
-        } else {
-          multiply_from_shared(scores, query_tile, key_tile(stage).from_row(key));
-        }
-        bias.apply(scores, stage + kBiasOffset, warp_row, key);
-        hide_keys(scores, mask.visible(step));
-        softmax.step(scores, output);
-        multiply(output, to_operand(scores), value_tile(stage).from_row(key));
-      }
-      if (!more) break;
+    int next_key = kKeyTile;
+    const auto logits = [&] {
+      return bias.template logits<TileScores>(
+          stage + kBiasOffset, warp_row, mask.visible(), [&](TileScores& scores) {
+            if constexpr (kQueriesInRegisters) {
+              multiply_transposed(scores, queries, key_tile(stage));
+            } else {
+              multiply_from_shared(scores, query_tile, key_tile(stage));
+            }
+          });
+    };
+    // Repeating this is harmless, and past the last key it reads nothing.
+    const auto prefetch = [&] {
+      if (kPrefetch) fetch(kStageBytes - stage);
+    };
+    // Steps to the next tile, and tells whether there is one.
+    const auto advance = [&] {
       stage = kStageBytes - stage;
       if (!kPrefetch) fetch(stage);
       land(stage);
       sync_transfers();
+      next_key += kKeyTile;
+      return next_key - kKeyTile < args.keys;
+    };
+
+    // The inner loop does nearly all the work, and has no branch but its exits: at a hidden tile,
+    // and at one whose scores have outgrown the softmax.
+#pragma unroll 1
+    for (bool more = true; more;) {
+      if (mask.visible() == 0) {
+        prefetch();
+        more = advance();
+        continue;
+      }
+      softmax.follow(logits(), output);
+#pragma unroll 1
+      do {
+        prefetch();
+        TileScores scores = logits();
+        if (!softmax.weigh(scores)) break;
+        multiply(output, to_operand(scores), value_tile(stage));
+        more = advance();
+      } while (mask.visible() != 0);
     }
 
-    sync_block();  // the query tile may lie in the stage that others still read
     if (!live) return;
     softmax.finish(output);
     store(output, query_tile, head.output(args).from(first_query, 0));
@@ -182,7 +199,6 @@ void launch_tiled_attention(const plan::AttentionPlan& plan, const AttentionArgu
                             Stream stream) {
   (launch_if_planned<kHeadDims, BiasPath::kNone>(plan, args, stream), ...);
   (launch_if_planned<kHeadDims, BiasPath::kAligned>(plan, args, stream), ...);
-  (launch_if_planned<kHeadDims, BiasPath::kShifted>(plan, args, stream), ...);
   (launch_if_planned<kHeadDims, BiasPath::kGeneral>(plan, args, stream), ...);
 }
 

@@ -1,14 +1,14 @@
-// Softmax over keys that arrive a step at a time.
+// Softmax over keys that arrive a tile at a time.
 #pragma once
 
 #include "tile.cuh"
 
 namespace voltur {
 
-// Each row's exponentials are taken relative to a reference that trails its maximum. Moving the
-// reference costs shuffles and a rescaling of the output, so it moves only when a weight would
-// pass 2^kSlack, far below the top of float16. It never lies above the maximum, so small weights
-// keep the precision that they have in the plain algorithm.
+// Each row's exponentials are taken relative to a reference that trails its maximum. Following the
+// maximum would cost as much as the exponentials, so the reference moves only when a weight would
+// leave the range of float16. It never lies above the maximum, so small weights keep the precision
+// that they have in the plain algorithm.
 template <int kLaneRows>
 class OnlineSoftmax {
  public:
@@ -22,30 +22,45 @@ class OnlineSoftmax {
     }
   }
 
-  // Turns scores into weights, and keeps the output so far on the same footing.
-  template <class Scores, class Output>
-  VOLTUR_DEVICE void step(Scores& scores, Output& output) {
-    float top[kLaneRows];
-    bool outgrown = false;
-#pragma unroll
-    for (int i = 0; i < kLaneRows; ++i) {
-      top[i] = scores.at[i][0];
-#pragma unroll
-      for (int j = 1; j < Scores::kLaneColumns; ++j) top[i] = fmaxf(top[i], scores.at[i][j]);
-      outgrown |= top[i] - reference_[i] > kSlack * fast_reciprocal(gain_);
-    }
-    if (any_lane(outgrown)) {
-#pragma unroll
-      for (int i = 0; i < kLaneRows; ++i) move_reference(i, row_max(top[i]), output);
-    }
+  // Turns scores into weights and counts them. If one is too large it counts none and gives false;
+  // after follow() on the same scores it cannot.
+  template <class Scores>
+  VOLTUR_DEVICE bool weigh(Scores& scores) {
+    float sums[kLaneRows], largest = 0;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
       const float shift = -reference_[i] * row_gain_[i];
 #pragma unroll
       for (int j = 0; j < Scores::kLaneColumns; ++j) {
         scores.at[i][j] = fast_exp2(fmaf(scores.at[i][j], row_gain_[i], shift));
-        sum_[i] += scores.at[i][j];
+        sums[i] = j == 0 ? scores.at[i][j] : sums[i] + scores.at[i][j];
       }
+      largest = fmaxf(largest, sums[i]);  // which passes over NaN
+    }
+    if (any_lane(largest > limit_)) return false;
+    limit_ = kLargestHalf;
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) sum_[i] += sums[i];
+    return true;
+  }
+
+  // Raises the references to these scores' maxima, and keeps the output on the same footing.
+  template <class Scores, class Output>
+  VOLTUR_DEVICE void follow(const Scores& scores, Output& output) {
+    limit_ = kInfinity;  // so that no input can make a caller retry for ever
+#pragma unroll
+    for (int i = 0; i < kLaneRows; ++i) {
+      float top = reference_[i];
+#pragma unroll
+      for (int j = 0; j < Scores::kLaneColumns; ++j) top = fmaxf(top, scores.at[i][j]);
+      top = row_max(top);
+      const float factor = fast_exp2((reference_[i] - top) * gain_);
+      reference_[i] = top;
+      // Past 2^22, as under a bias of -1e9, the rounding of reference * gain alone could overflow a
+      // weight. Float32 resolves no fraction of a logit there, so an inexact gain loses nothing.
+      row_gain_[i] = fabsf(top * gain_) < 0x1p22f ? gain_ : exact_gain();
+      sum_[i] *= factor;
+      scale_row(output, i, factor);
     }
   }
 
@@ -60,7 +75,7 @@ class OnlineSoftmax {
   }
 
  private:
-  static constexpr float kSlack = 8;
+  static constexpr float kLargestHalf = 65504;
 
   template <class Output>
   static VOLTUR_DEVICE void scale_row(Output& output, int i, float factor) {
@@ -73,19 +88,7 @@ class OnlineSoftmax {
     return fminf(bit_cast<float>(bit_cast<uint32_t>(gain_) & 0x7f800000), 1);
   }
 
-  template <class Output>
-  VOLTUR_DEVICE void move_reference(int i, float top, Output& output) {
-    const float reference = fmaxf(top, reference_[i]);
-    const float factor = fast_exp2((reference_[i] - reference) * gain_);
-    reference_[i] = reference;
-    // Past 2^22, as under a bias of -1e9, the rounding of reference * gain alone could overflow a
-    // weight. Float32 resolves no fraction of a logit there, so an inexact gain loses nothing.
-    row_gain_[i] = fabsf(reference) < 0x1p22f * fast_reciprocal(gain_) ? gain_ : exact_gain();
-    sum_[i] *= factor;
-    scale_row(output, i, factor);
-  }
-
-  float gain_;
+  float gain_, limit_ = kLargestHalf;
   float reference_[kLaneRows], row_gain_[kLaneRows];
   float sum_[kLaneRows];  // of this lane's columns only, until finish()
 };

@@ -79,13 +79,54 @@ VOLTUR_DEVICE Vector<T, kCount> round_to(const float (&values)[kCount]) {
   }
 }
 
+// A warp's matrix in float16, with each lane's columns in pairs.
+template <class Wide>
+struct Packed {
+  uint32_t pair[Wide::kLaneRows][Wide::kLaneColumns / 2];
+
+  VOLTUR_DEVICE Wide unpack() const {
+    Wide wide;
+#pragma unroll
+    for (int i = 0; i < Wide::kLaneRows; ++i) {
+#pragma unroll
+      for (int j = 0; j < Wide::kLaneColumns; j += 2) {
+        unpack_halves(pair[i][j / 2], wide.at[i][j], wide.at[i][j + 1]);
+      }
+    }
+    return wide;
+  }
+};
+
+// An element of an AnyArray. Nothing waits for the read until get().
+class AnyValue {
+ public:
+  VOLTUR_DEVICE AnyValue(const AnyArray& array, int64_t index, float if_absent)
+      : dtype_(array.data == nullptr ? Dtype::kFloat32 : array.dtype),
+        bits_(bit_cast<uint32_t>(if_absent)) {
+    const char* bytes = static_cast<const char*>(array.data);
+    if (array.data == nullptr) return;
+    if (dtype_ == Dtype::kFloat32) {
+      bits_ = global_load<uint32_t>(bytes + 4 * index);
+    } else if (dtype_ == Dtype::kBool) {
+      bits_ = global_load<uint8_t>(bytes + index);
+    } else {
+      bits_ = global_load<uint16_t>(bytes + 2 * index);
+    }
+  }
+
+  VOLTUR_DEVICE float get() const {
+    if (dtype_ == Dtype::kFloat16) return to_float(Half{static_cast<uint16_t>(bits_)});
+    if (dtype_ == Dtype::kBool) return bits_ != 0;
+    return bit_cast<float>(dtype_ == Dtype::kBFloat16 ? bits_ << 16 : bits_);
+  }
+
+ private:
+  Dtype dtype_;
+  uint32_t bits_;
+};
+
 VOLTUR_DEVICE float load_any(const AnyArray& array, int64_t index, float if_absent) {
-  if (array.data == nullptr) return if_absent;
-  const char* bytes = static_cast<const char*>(array.data);
-  if (array.dtype == Dtype::kFloat16) return to_float(global_load<Half>(bytes + 2 * index));
-  if (array.dtype == Dtype::kBFloat16) return to_float(global_load<BFloat>(bytes + 2 * index));
-  if (array.dtype == Dtype::kFloat32) return global_load<float>(bytes + 4 * index);
-  return global_load<uint8_t>(bytes + index) != 0;
+  return AnyValue(array, index, if_absent).get();
 }
 
 }  // namespace voltur

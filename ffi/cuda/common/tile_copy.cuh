@@ -75,7 +75,7 @@ class TileCopy {
   VOLTUR_DEVICE void fetch(const Tile& tile) {
     Grid::for_each(tile, [&](int pass, int row, uint32_t offset) {
       if constexpr (kEdge == Edge::kZero) transfers_[pass] = {};
-      transfers_[pass].fetch(offset, source_.at(row, 0), source_.holds(row, 0));
+      transfers_[pass].fetch(offset, source_.at(row, 0), source_.holds(row_ + row, column_));
     });
   }
 
@@ -83,100 +83,50 @@ class TileCopy {
     Grid::for_each(tile, [&](int pass, int, uint32_t offset) { transfers_[pass].land(offset); });
   }
 
-  VOLTUR_DEVICE void move(int rows, int columns) { source_ = source_.from(rows, columns); }
+  VOLTUR_DEVICE void move(int rows, int columns) {
+    source_.origin = source_.at(rows, columns);
+    row_ += rows;
+    column_ += columns;
+  }
 
  private:
   Matrix<const Half> source_;
+  int row_ = 0, column_ = 0;  // counted up from zero, so that copies in step share one register
   ChunkTransfer transfers_[Grid::kPasses] = {};
 };
 
-// For rows that start anywhere. A chunk is cut out of the three aligned 8-byte words around it.
-// Positions outside the matrix get whatever follows in its buffer, which is never read past `end`.
-template <class Tile, int kThreads>
-class ShiftedTileCopy {
-  using Grid = ChunkGrid<Tile, kThreads>;
-  // Then all of a thread's chunks have the same misalignment.
-  static_assert(Grid::kPassRows % 4 == 0);
-
- public:
-  VOLTUR_DEVICE ShiftedTileCopy(const Matrix<const Half>& source, const Half* end)
-      : source_(Grid::share(source)),
-        end_(end),
-        shift_(reinterpret_cast<uintptr_t>(source_.origin) / 2 % 4) {
-    source_.origin -= shift_;
-  }
-
-  VOLTUR_DEVICE void fetch(const Tile& tile) {
-    const bool near_end = source_.at((Grid::kPasses - 1) * Grid::kPassRows, 12) > end_;
-    if (near_end) {
-      Grid::for_each(tile, [&](int pass, int row, uint32_t) { fetch_near_end(held_[pass], row); });
-      return;
-    }
-    Grid::for_each(tile, [&](int pass, int row, uint32_t) {
-#pragma unroll
-      for (int w = 0; w < 6; w += 2) {
-        const auto both = global_load<Words<2>>(source_.at(row, 0) + 2 * w);
-        held_[pass][w] = both.word[0];
-        held_[pass][w + 1] = both.word[1];
-      }
-    });
-  }
-
-  VOLTUR_DEVICE void land(const Tile& tile) const {
-    Grid::for_each(tile, [&](int pass, int, uint32_t offset) {
-      const uint32_t* held = held_[pass];
-      uint32_t words[5];
-#pragma unroll
-      for (int w = 0; w < 5; ++w) words[w] = shift_ & 2 ? held[w + 1] : held[w];
-      Chunk chunk;
-#pragma unroll
-      for (int w = 0; w < 4; ++w) chunk.word[w] = funnel_shift(words[w], words[w + 1], 16 * shift_);
-      shared_store(offset, chunk);
-    });
-  }
-
-  // By multiples of four, which keep the misalignment.
-  VOLTUR_DEVICE void move(int rows, int columns) { source_ = source_.from(rows, columns); }
-
- private:
-  VOLTUR_DEVICE void fetch_near_end(uint32_t (&words)[6], int row) const {
-    const Half* start = source_.at(row, 0);
-    const int count = static_cast<int>(std::clamp<int64_t>(end_ - start, 0, 12));
-#pragma unroll
-    for (int w = 0; w < 6; ++w) {
-      words[w] = 0;
-      if (2 * w + 1 < count) words[w] = global_load<uint32_t>(start + 2 * w);
-      if (2 * w + 1 == count) words[w] = global_load<uint16_t>(start + 2 * w);
-    }
-  }
-
-  Matrix<const Half> source_;
-  const Half* end_;
-  uint32_t shift_;  // in elements
-  uint32_t held_[Grid::kPasses][6];
-};
-
-// Writes out a tile that one warp has filled. The target's rows are whole, aligned chunks.
-template <class Tile>
+// Writes out a tile. The target's rows are whole, aligned chunks.
+template <int kThreads, class Tile>
 VOLTUR_DEVICE void store_tile(const Tile& tile, const Matrix<Half>& target) {
-  using Grid = ChunkGrid<Tile, kWarpSize>;
+  using Grid = ChunkGrid<Tile, kThreads>;
   const Matrix<Half> share = Grid::share(target);
-  Grid::for_each(tile, [&](int, int row, uint32_t offset) {
-    if (share.holds(row, 0)) global_store(share.at(row, 0), shared_load<Chunk>(offset));
+  Chunk chunks[Grid::kPasses];  // all reads first, or each would wait for the write before it
+  Grid::for_each(tile,
+                 [&](int pass, int, uint32_t from) { chunks[pass] = shared_load<Chunk>(from); });
+  Grid::for_each(tile, [&](int pass, int row, uint32_t) {
+    if (share.holds(row, 0)) global_store(share.at(row, 0), chunks[pass]);
   });
 }
 
 // The same for any target, an element at a time, leaving out the tile's first rows or columns.
-template <class Tile>
+template <int kThreads, class Tile>
 VOLTUR_DEVICE void store_elements(const Tile& tile, const Matrix<Half>& target, int first_row,
                                   int first_column) {
+  constexpr int kRun = 8, kPassRows = kThreads / Tile::kColumns * kRun;
+  static_assert(kThreads % Tile::kColumns == 0 && Tile::kRows % kPassRows == 0);
+  const int column = thread_index() % Tile::kColumns;
+  if (column < first_column || column >= target.columns) return;
 #pragma unroll 1
-  for (int column = lane_index(); column < Tile::kColumns; column += kWarpSize) {
-    if (column < first_column || column >= target.columns) continue;
+  for (int top = thread_index() % kThreads / Tile::kColumns * kRun; top < Tile::kRows;
+       top += kPassRows) {
+    Half elements[kRun];
 #pragma unroll
-    for (int row = 0; row < Tile::kRows; ++row) {
-      if (row < first_row || row >= target.rows) continue;
-      global_store(target.at(row, column), shared_load<Half>(tile.at(0, column, row, 0)));
+    for (int i = 0; i < kRun; ++i)
+      elements[i] = shared_load<Half>(tile.from_row(top).at(0, column, i, 0));
+    const Matrix<Half> run = target.from(top, column);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      if (top + i >= first_row && i < run.rows) global_store(run.at(i, 0), elements[i]);
     }
   }
 }

@@ -15,10 +15,10 @@ VOLTUR_DEVICE float gelu(float x) {
 template <class Config, bool kChannelMajor>
 VOLTUR_KERNEL(Config::kTiles.threads(), Config::kTiles.resident_blocks)
 gated_kernel(const GatedArguments args) {
-  ProductBlock<Config, kChannelMajor> block(args.product);
-  block.run([&](auto& sums) {
+  const ProductBlock<Config, kChannelMajor> block(args.product);
+  const auto epilogue = [&](auto& sums, uint32_t factor_stage) {
     const auto gate_with = [&](auto activation) {
-      block.combine(sums, [&](const float (&values)[2], float mask) {
+      block.combine(sums, factor_stage, [&](const float (&values)[2], float mask) {
         return mask * values[0] * activation(values[1]);
       });
     };
@@ -31,18 +31,31 @@ gated_kernel(const GatedArguments args) {
     } else {
       gate_with([](float x) { return x < 0 ? 0 : x; });
     }
-    block.store(sums);
-  });
+  };
+  if constexpr (Config::kTiles.stationary) {
+    stationary_product(block, epilogue);
+  } else {
+    streamed_product(block, epilogue);
+  }
 }
 
+template <bool kStationary, bool kChannelMajor>
 struct PlannedGated {
-  static constexpr plan::ProjectionTiles kTiles = plan::gated_tiles(kArchitecture);
+  static constexpr plan::ProjectionTiles kTiles =
+      plan::gated_tiles(kArchitecture, kStationary, kChannelMajor);
 };
 
-void launch_gated(const plan::Launch& shape, bool channel_major, const GatedArguments& args,
+template <bool kStationary>
+auto oriented_kernel(bool channel_major) {
+  return channel_major ? gated_kernel<PlannedGated<kStationary, true>, true>
+                       : gated_kernel<PlannedGated<kStationary, false>, false>;
+}
+
+void launch_gated(const plan::ProjectionPlan& plan, bool channel_major, const GatedArguments& args,
                   Stream stream) {
-  launch(channel_major ? gated_kernel<PlannedGated, true> : gated_kernel<PlannedGated, false>,
-         shape, stream, args);
+  launch(plan.stationary ? oriented_kernel<true>(channel_major)
+                         : oriented_kernel<false>(channel_major),
+         plan.launch, stream, args);
 }
 
 }  // namespace voltur

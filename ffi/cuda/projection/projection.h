@@ -19,7 +19,7 @@ struct ProductArguments {
   Grouped<const Half*> x, weights[kMaxMatrices];
   Grouped<AnyArray> biases[kMaxMatrices], row_factors;
   int rows, depth, channels;
-  int block_channels;
+  int row_blocks;  // see plan::ProjectionPlan
   // The channels are cut into one or two parts of equal width, each an array of its own.
   Half* parts[2];
   int part_channels;
@@ -33,7 +33,7 @@ struct GatedArguments {
   Activation activation;
 };
 
-void launch_gated(const plan::Launch& shape, bool channel_major, const GatedArguments& args,
+void launch_gated(const plan::ProjectionPlan& plan, bool channel_major, const GatedArguments& args,
                   Stream stream);
 
 }  // namespace voltur

@@ -50,18 +50,24 @@ class Attention:
         )
         return self._by_head(output / jnp.where(total == 0, 1, total)).astype(query.dtype)
 
+    def _stored_bias_keys(self, operands: Operands) -> int | None:
+        """The row length at which the bias goes to the kernel, if it is a float16 matrix."""
+        query, key, _, bias, _ = operands
+        scores = (self.sizes(query)[1], self.sizes(key)[1])
+        if bias is None or bias.dtype != jnp.float16 or bias.shape[2:] != scores:
+            return None
+        return _plan.stored_bias_keys(scores[1], bias.size, query.size)
+
     def plan(self, operands: Operands, sm: int) -> _plan.Launch:
         query, _, value, bias, mask = operands
         checks.require_dtype("query", query, ["float16"])
         checks.require_dtype("bias", bias, checks.KERNEL_FLOATS)
         heads, queries, key_dim = self.sizes(query)
         _, keys, value_dim = self.sizes(value)
-        has_bias = bias is not None
+        has_bias, pitch = bias is not None, self._stored_bias_keys(operands)
         return _plan.attention(
             *(sm, query.shape[0], heads, queries, keys, key_dim, value_dim, self.scale, has_bias),
-            bias_is_half_matrix=has_bias
-            and bias.dtype == jnp.float16
-            and bias.shape[2:] == (queries, keys),
+            bias_is_aligned=pitch is not None and pitch % 8 == 0,
             bias_varies_by_batch=has_bias and bias.shape[0] > 1,
             mask_varies_by_query=mask is not None and mask.shape[2] > 1,
         )
@@ -70,10 +76,13 @@ class Attention:
         query, key, value = (
             checks.pad_last_axis(x, _plan.stored_head_dim(x.shape[-1])) for x in operands[:3]
         )
+        bias, mask = operands[3:]
+        if pitch := self._stored_bias_keys(operands):
+            bias = checks.pad_last_axis(bias, pitch)
         (output,) = _call.call_handler(
             library,
             "attention",
-            (query, key, value, *operands[3:]),
+            (query, key, value, bias, mask),
             [jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), query.dtype)],
             scale=np.float32(self.scale),
             heads_first=self.heads_first,

@@ -15,7 +15,7 @@ from voltur import _dispatch
 from voltur._tools import terminal, timing
 from voltur._tools.workloads import WORKLOADS, Call, Problem
 
-COPY_ELEMENTS = 2**27
+COPY_BYTES = 2**30
 MATRIX_SIZE = 8192
 
 
@@ -23,7 +23,7 @@ def _fastest(peer: str, calls: Sequence[Call]) -> float | None:
     seconds = []
     for function, args in calls:
         try:
-            seconds.append(timing.seconds_per_call(jax.jit(function), *args))
+            seconds.append(timing.device_seconds(function, *args))
         except Exception as error:  # XLA's logits outgrow a 16 GB card, and peers fail in many ways
             print(f"\n{peer} failed: {str(error).partition(chr(10))[0]}", file=sys.stderr)
     return min(seconds, default=None)
@@ -38,7 +38,7 @@ def _measure(problem: Problem, names: Sequence[str], ceilings: dict[str, float])
         output = function(*problem.args)
         moved = sum(x.nbytes for x in jax.tree.leaves((problem.args, output)))
         error = problem.error(output)
-        seconds = timing.seconds_per_call(function, *problem.args)
+        seconds = timing.device_seconds(function, *problem.args)
         ours[name] = {
             "ms": 1e3 * seconds,
             "speedup": {peer: theirs / seconds for peer, theirs in peers.items() if theirs},
@@ -95,7 +95,7 @@ def main(words: Sequence[str], implementations: Sequence[str], json_path: str | 
     if json_path not in (None, "-"):
         Path(json_path).open("a").close()  # fail now rather than after the run
     ceilings = {
-        "copy_bytes_per_second": timing.copy_bandwidth(COPY_ELEMENTS),
+        "copy_bytes_per_second": timing.copy_bandwidth(COPY_BYTES),
         "matrix_flops": timing.matrix_rate(MATRIX_SIZE),
     }
     report = {

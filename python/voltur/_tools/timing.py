@@ -10,6 +10,8 @@ import jax.numpy as jnp
 
 BATCHES = 5
 BATCH_SECONDS = 0.03
+SHORT_SECONDS = 2.5e-4
+REPEATS = 4
 
 
 def seconds_per_call(function: Callable[..., Any], *args: Any) -> float:
@@ -27,10 +29,20 @@ def seconds_per_call(function: Callable[..., Any], *args: Any) -> float:
     return statistics.median(batch(calls) for _ in range(BATCHES))
 
 
-def copy_bandwidth(elements: int) -> float:
-    """Bytes read plus bytes written per second, by a copy of this many float16 values."""
-    x = jax.random.normal(jax.random.key(0), (elements,), jnp.float16)
-    return 2 * x.nbytes / seconds_per_call(jax.jit(jnp.negative), x)
+def device_seconds(function: Callable[..., Any], *args: Any) -> float:
+    """Jits a function. A short one runs several times in a program, or Python would be timed."""
+    seconds = seconds_per_call(jax.jit(function), *args)
+    if seconds > SHORT_SECONDS:
+        return seconds
+    # Separate parameters, so that XLA cannot see that the calls are the same.
+    repeated = jax.jit(lambda sets: [function(*each) for each in sets])
+    return seconds_per_call(repeated, [args] * REPEATS) / REPEATS
+
+
+def copy_bandwidth(size: int) -> float:
+    """Bytes read plus bytes written per second, by the fastest way to copy this many bytes."""
+    x = jax.random.normal(jax.random.key(0), (size // 4,), jnp.float32)
+    return 2 * size / min(seconds_per_call(jax.jit(copy), x) for copy in (jnp.copy, jnp.negative))
 
 
 def matrix_rate(size: int) -> float:

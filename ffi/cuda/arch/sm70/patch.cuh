@@ -37,10 +37,12 @@ class PatchLayout {
 
   // Rounds a patch into the first 16 rows of a tile.
   template <class Tile>
-  VOLTUR_DEVICE void store(const Patch& patch, const Tile& tile, int first_column) const {
+  VOLTUR_DEVICE void store(const Patch& patch, const Tile& tile, uint32_t warp_column,
+                           int first_column) const {
 #pragma unroll
     for (int s = 0; s < 8; ++s) {
-      shared_store(tile.at(row(s), column(s), 0, first_column), to_half(patch.slot[s]));
+      shared_store(tile.at(row(s), warp_column + column(s), 0, first_column),
+                   to_half(patch.slot[s]));
     }
   }
 

@@ -59,17 +59,17 @@ VOLTUR_DEVICE Operand<kRows, kDepth> load_operand(const Tile& tile, int first_co
 
 // Reads a float16 tile into the layout of scores.
 template <int kRows, int kColumns, class Tile>
-VOLTUR_DEVICE Scores<kRows, kColumns> load_scores(const Tile& tile, int first_column) {
+VOLTUR_DEVICE Packed<Scores<kRows, kColumns>> load_scores(const Tile& tile) {
   using Result = Scores<kRows, kColumns>;
-  Result scores;
+  Packed<Result> scores;
 #pragma unroll
   for (int i = 0; i < Result::kLaneRows; ++i) {
 #pragma unroll
     for (int j = 0; j < Result::kLaneColumns; j += 4) {
-      const auto run = shared_load<Words<2>>(tile.at(Result::first_row(), Result::first_column(),
-                                                     Result::row(i), first_column + 2 * j));
-      unpack_halves(run.word[0], scores.at[i][j], scores.at[i][j + 1]);
-      unpack_halves(run.word[1], scores.at[i][j + 2], scores.at[i][j + 3]);
+      const auto run = shared_load<Words<2>>(
+          tile.at(Result::first_row(), Result::first_column(), Result::row(i), 2 * j));
+      scores.pair[i][j / 2] = run.word[0];
+      scores.pair[i][j / 2 + 1] = run.word[1];
     }
   }
   return scores;

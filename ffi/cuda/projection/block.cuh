@@ -1,0 +1,218 @@
+// What a product loop stands on: a block's place in the grid, its operands' tiles, and the way from
+// a warp's sums to the results.
+//
+// For channel-major results the transposed product is computed, so that either way a patch's rows
+// are rows of the output.
+#pragma once
+
+#include "cuda/common/tile_copy.cuh"
+#include "cuda/projection/projection.h"
+
+namespace voltur {
+
+using plan::kDepthStep;
+using plan::kPatch;
+
+template <class Config, bool kChannelMajor>
+class ProductBlock {
+  static constexpr plan::ProjectionTiles kTiles = Config::kTiles;
+  static constexpr int kWarpRows = kTiles.warp_rows;
+  static constexpr int kWarpChannels = kTiles.warp_channels;
+  static constexpr int kChannelWarps = kTiles.channel_warps;
+  static constexpr uint32_t kWeightOffset = kTiles.weight_offset();
+  static constexpr uint32_t kBiasOffset = kTiles.bias_offset();
+  static constexpr uint32_t kFactorOffset = kTiles.factor_offset();
+
+ public:
+  static constexpr int kMatrices = kTiles.matrices;
+  static constexpr int kThreads = kTiles.threads();
+  static constexpr int kRows = kTiles.rows();
+  static constexpr int kChannels = kTiles.channels();
+  static constexpr int kRowPatches = kWarpRows / kPatch;
+  static constexpr int kChannelPatches = kWarpChannels / kPatch;
+  using XTile = PatchTile<kRows, kTiles.x_depth()>;
+  using WeightTile = PatchTile<kDepthStep, kChannels>;
+  using ResultTile =
+      PatchTile<kChannelMajor ? kChannels : kRows, kChannelMajor ? kRows : kChannels>;
+
+  static_assert(kTiles.shared_bytes() <= plan::planned_card(kArchitecture).shared_bytes);
+  static_assert(2 * XTile::kBytes == kWeightOffset && kRows <= kThreads && kChannels <= kThreads);
+  static_assert(kTiles.warps() * PatchLayout::kScratchBytes <= XTile::kBytes);
+
+  struct Sums {
+    Patch patch[kMatrices][kRowPatches][kChannelPatches];
+  };
+
+  // The warp's weights at 16 depths.
+  struct Weights {
+    PatchOperand patch[kMatrices][kChannelPatches];
+  };
+
+  // Channel tiles vary fastest, so that the blocks that read the same x run together.
+  VOLTUR_DEVICE explicit ProductBlock(const ProductArguments& args)
+      : args_(args),
+        warp_(warp_index()),
+        warp_row_(warp_ / kChannelWarps * kWarpRows),
+        warp_channel_(warp_ % kChannelWarps * kWarpChannels),
+        layout_(x_tile(1).base + warp_ * PatchLayout::kScratchBytes) {
+    uint32_t index = block_index();
+    channel_ = take_digit(index, (args.channels + kChannels - 1) / kChannels) * kChannels;
+    first_row_ = take_digit(index, args.row_blocks) * kRows;
+    group_ = index;
+    // The loops have a barrier between this and start().
+    const int channel = std::min<int>(channel_ + thread_index(), args.channels - 1);
+#pragma unroll
+    for (int m = 0; m < kMatrices; ++m) {
+      if (thread_index() >= kChannels) continue;
+      shared_store(kBiasOffset + 4 * (m * kChannels + thread_index()),
+                   element(args.biases[m], channel, 0).get());
+    }
+  }
+
+  VOLTUR_DEVICE const ProductArguments& args() const { return args_; }
+  VOLTUR_DEVICE int first_row() const { return first_row_; }
+
+  static VOLTUR_DEVICE XTile x_tile(uint32_t stage) { return {stage * XTile::kBytes}; }
+  static VOLTUR_DEVICE WeightTile weight_tile(uint32_t stage, int matrix) {
+    return {kWeightOffset + (stage * kMatrices + matrix) * WeightTile::kBytes};
+  }
+
+  VOLTUR_DEVICE Matrix<const Half> x() const {
+    const Half* x = args_.x.data + group_ * args_.x.group_stride;
+    return Matrix<const Half>{x, args_.depth, args_.rows, args_.depth}.from(first_row_, 0);
+  }
+
+  VOLTUR_DEVICE Matrix<const Half> weights(int m) const {
+    const Half* weights = args_.weights[m].data + group_ * args_.weights[m].group_stride;
+    const int pitch = plan::stored_channels(args_.channels);
+    return Matrix<const Half>{weights, pitch, args_.depth, pitch}.from(0, channel_);
+  }
+
+  // The halves of filling a stage of the factor table for the rows from `row` on.
+  VOLTUR_DEVICE AnyValue fetch_factor(int row) const {
+    if (thread_index() >= kRows) return {{}, 0, 1};
+    return element(args_.row_factors, std::min<int>(row + thread_index(), args_.rows - 1), 1);
+  }
+  VOLTUR_DEVICE void land_factor(const AnyValue& factor, uint32_t stage) const {
+    if (thread_index() < kRows) shared_store(factor_entry(stage, thread_index()), factor.get());
+  }
+
+  VOLTUR_DEVICE Weights load_weights(uint32_t stage, int depth) const {
+    Weights weights;
+#pragma unroll
+    for (int m = 0; m < kMatrices; ++m) {
+#pragma unroll
+      for (int c = 0; c < kChannelPatches; ++c) {
+        weights.patch[m][c] = load_patch<kChannelMajor, kChannelMajor>(weight_tile(stage, m), depth,
+                                                                       warp_channel_, c * kPatch);
+      }
+    }
+    return weights;
+  }
+
+  // sums += x[:, depth : depth + 16] * weights
+  VOLTUR_DEVICE void multiply(Sums& sums, const XTile& x, int depth, const Weights& weights) const {
+#pragma unroll
+    for (int r = 0; r < kRowPatches; ++r) {
+      const PatchOperand rows =
+          load_patch<!kChannelMajor, kChannelMajor>(x.from_row(warp_row_), r * kPatch, 0, depth);
+#pragma unroll
+      for (int n = 0; n < kMatrices * kChannelPatches; ++n) {
+        const int m = n / kChannelPatches, c = n % kChannelPatches;
+        const PatchOperand& channels = weights.patch[m][c];
+        multiply_patches<kChannelMajor>(sums.patch[m][r][c], kChannelMajor ? channels : rows,
+                                        kChannelMajor ? rows : channels);
+      }
+    }
+  }
+
+  // Sums start as the biases, which the first product then adds for nothing.
+  VOLTUR_DEVICE Sums start() const {
+    Sums sums;
+    for_each_slot([&](int r, int c, int s, uint32_t, uint32_t channel) {
+#pragma unroll
+      for (int m = 0; m < kMatrices; ++m) {
+        sums.patch[m][r][c].slot[s] =
+            shared_load<float>(4 * channel + kBiasOffset + 4 * (m * kChannels + c * kPatch));
+      }
+    });
+    return sums;
+  }
+
+  // Replaces each sum of matrix 0 by combine(the matrices' sums, the row's factor).
+  template <class Combine>
+  VOLTUR_DEVICE void combine(Sums& sums, uint32_t factor_stage, Combine combine) const {
+    for_each_slot([&](int r, int c, int s, uint32_t row, uint32_t) {
+      float values[kMatrices];
+#pragma unroll
+      for (int m = 0; m < kMatrices; ++m) values[m] = sums.patch[m][r][c].slot[s];
+      sums.patch[0][r][c].slot[s] =
+          combine(values, shared_load<float>(factor_entry(factor_stage, row) + 4 * r * kPatch));
+    });
+  }
+
+  // Rounds the sums of matrix 0 into the tile of results, which overlays the weights' tiles.
+  VOLTUR_DEVICE void put(const Sums& sums) const {
+    const ResultTile tile = result_tile();
+#pragma unroll
+    for (int n = 0; n < kRowPatches * kChannelPatches; ++n) {
+      const int r = n / kChannelPatches, c = n % kChannelPatches;
+      const Patch& patch = sums.patch[0][r][c];
+      if constexpr (kChannelMajor) {
+        layout_.store(patch, tile.from_row(warp_channel_ + c * kPatch), warp_row_, r * kPatch);
+      } else {
+        layout_.store(patch, tile.from_row(warp_row_ + r * kPatch), warp_channel_, c * kPatch);
+      }
+    }
+  }
+
+  // Writes the tile of results out in whole cache lines. Channels that straddle the parts go to
+  // both.
+  VOLTUR_DEVICE void store(int row) const {
+    const int rows = args_.rows, width = args_.part_channels;
+    const int end = std::min(channel_ + kChannels, args_.channels);
+#pragma unroll 1
+    for (int first = channel_ < width ? 0 : width; first < end; first += width) {
+      Half* part = (first == 0 ? args_.parts[0] : args_.parts[1]) + int64_t{group_} * rows * width;
+      const int skip = first - channel_;
+      const Matrix<Half> target = kChannelMajor
+                                      ? Matrix<Half>{part, rows, width, rows}.from(-skip, row)
+                                      : Matrix<Half>{part, width, rows, width}.from(row, -skip);
+      if (skip <= 0 && target.pitch % kChunkHalves == 0) {
+        store_tile<kThreads>(result_tile(), target);
+      } else {
+        store_elements<kThreads>(result_tile(), target, kChannelMajor ? skip : 0,
+                                 kChannelMajor ? 0 : skip);
+      }
+    }
+  }
+
+ private:
+  // Calls visit(row patch, channel patch, slot, the slot's row and channel in the warp's first
+  // patch).
+  template <class Visit>
+  VOLTUR_DEVICE void for_each_slot(Visit visit) const {
+#pragma unroll
+    for (int n = 0; n < 8 * kChannelPatches * kRowPatches; ++n) {
+      const int s = n % 8;
+      visit(n / 8 / kChannelPatches, n / 8 % kChannelPatches, s,
+            warp_row_ + (kChannelMajor ? layout_.column(s) : layout_.row(s)),
+            warp_channel_ + (kChannelMajor ? layout_.row(s) : layout_.column(s)));
+    }
+  }
+
+  static VOLTUR_DEVICE ResultTile result_tile() { return {kWeightOffset}; }
+  static VOLTUR_DEVICE uint32_t factor_entry(uint32_t stage, uint32_t row) {
+    return kFactorOffset + 4 * (stage * kRows + row);
+  }
+  VOLTUR_DEVICE AnyValue element(const Grouped<AnyArray>& array, int index, float if_absent) const {
+    return {array.data, group_ * array.group_stride + index, if_absent};
+  }
+
+  const ProductArguments& args_;
+  uint32_t warp_, warp_row_, warp_channel_;
+  PatchLayout layout_;
+  int group_, first_row_, channel_;
+};
+
+}  // namespace voltur

@@ -1,0 +1,55 @@
+import json
+
+import pytest
+from voltur._tools import bench, cli, demo, timing, workloads
+
+
+def test_demo_without_a_gpu_says_so(pretend, capsys):
+    pretend()
+    assert cli.main(["demo", "--residues", "12", "--rows", "6"]) == 0
+    output = capsys.readouterr().out
+    assert "No GPU" in output
+    assert "| sm75-host  | yes" in output
+
+
+def test_demo_fails_on_a_large_error(monkeypatch, capsys):
+    monkeypatch.setattr(demo, "TOLERANCE", 1e-5)
+    assert cli.main(["demo", "-i", "sm80-host", "--residues", "12", "--rows", "6"]) == 1
+    assert "FAILED" in capsys.readouterr().err
+
+
+def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, capsys):
+    pretend()
+    small = {
+        "attention": lambda: workloads.attention(3, 2, 24, 8),
+        "norm": lambda: workloads.layer_norm(40, 64),
+        "gated": lambda: workloads.gated_dual_proj(40, 16, 32, for_triangle=True),
+    }
+    for name, value in {"WORKLOADS": small, "COPY_BYTES": 2**16, "MATRIX_SIZE": 64}.items():
+        monkeypatch.setattr(bench, name, value)
+    monkeypatch.setattr(timing, "BATCH_SECONDS", 0)
+    path = tmp_path / "bench.json"
+    assert cli.main(["bench", "-i", host.name, "--json", str(path)]) == 0
+    report, (output, progress) = json.loads(path.read_text()), capsys.readouterr()
+    assert list(report["results"]) == list(small)
+    for row in report["results"].values():
+        ours = row["voltur"][host.name]
+        assert 0 < ours["error"] < 1e-3
+        assert ours["speedup"]["XLA"] == pytest.approx(row["peer_ms"]["XLA"] / ours["ms"])
+    assert output == bench.render(report) + "\n"
+    assert "3/3 gated" in progress
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["bench"], "no NVIDIA GPU"),
+        (["bench", "softmax"], "no workload's name holds 'softmax'"),
+        (["bench", "-i", "sm75-host", "--json", "/no/such/folder/x.json"], "No such file"),
+        (["demo", "--residues", "2"], "at least 4 residues"),
+    ],
+)
+def test_errors_are_one_line(pretend, capsys, arguments, message):
+    pretend()
+    assert cli.main(arguments) == 1
+    assert message in capsys.readouterr().err

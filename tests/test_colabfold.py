@@ -1,0 +1,138 @@
+import inspect
+import os
+import sys
+from pathlib import Path
+
+import colabfold_kernels
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import voltur
+from alphafold.model import modules
+from support import assert_close, normal, python
+from voltur import _loader, colabfold
+from voltur._tools import oracle
+from voltur._tools.evoformer import Evoformer
+
+ON = {"use_pallas": True, "kernel_backend": "cuda_legacy", "compute_capability": 75}
+
+
+@pytest.mark.parametrize("extra_msa", [False, True])
+def test_an_evoformer_block_runs_on_our_kernels(kernels, extra_msa):
+    model = Evoformer(21, 12, extra_msa)
+    expected = model.compile(half=False)[0]()
+    with colabfold.install(kernels.name):
+        block, program = model.compile(half=True, kernels=True)
+    library = _loader.Library(int(kernels.name[2:4]), kernels.name.endswith("-host"))
+    for handler in ("attention", "norm", "gated_dual_proj"):
+        assert library.target(handler) in program
+    assert model.error(block(), expected, "pair") < 3e-3
+    assert model.error(block(), expected, "msa") < 3e-3
+
+
+def test_the_version_that_colabfold_pins():
+    folder = Path(sys.prefix, "aside", "alphafold-2.3.20")
+    if not folder.is_dir():
+        pytest.skip("needs alphafold-colabfold 2.3.20, which `make build` installs")
+    code = """
+from alphafold.model import modules
+from voltur._tools import cli
+assert modules.fused_ops.__name__ == "alphafold.model.fused_ops"
+assert cli.main(["demo", "-i", "sm70-host", "--residues", "21", "--rows", "12"]) == 0
+assert not hasattr(modules.fused_ops, "packed_attention")
+"""
+    assert "| sm70-host  | yes" in python(
+        code, PYTHONPATH=os.pathsep.join([str(folder), *sys.path])
+    )
+
+
+@pytest.mark.parametrize("layout", ["heads", "seq"])
+@pytest.mark.parametrize("mask_batch", [1, 3])
+def test_attention(host, rng, layout, mask_batch):
+    q, k, v = normal(rng, 3, 3, 20, 20, 16)
+    bias = normal(rng, 20, 20, 20)
+    mask_bias = rng.choice(np.array([0, -999, -1001, -6e4], "float16"), (mask_batch, 1, 1, 20))
+    attend = colabfold.attention(ON, jnp.float16, 16, 16, layout, implementation=host.name)
+    for term in (bias, None):
+        actual = host.jit(lambda *args: attend(*args, scale=0.2), q, k, v, mask_bias, term)
+        visible = mask_bias >= -999
+        assert_close(
+            actual, oracle.dot_product_attention(q, k, v, term, visible, scale=0.2, layout=layout)
+        )
+
+
+@pytest.mark.parametrize(
+    ("activation", "name"), [(None, "sigmoid"), (jax.nn.silu, "swish"), (jax.nn.relu, "relu")]
+)
+def test_gated_dual_proj(host, rng, activation, name):
+    (wp, wg), (bp, bg) = normal(rng, 2, 16, 32), normal(rng, 2, 32)
+    args, options = (normal(rng, 9, 16), wp, bp, wg, bg, normal(rng, 9)), {"split": True}
+    project = colabfold.gated_dual_proj(ON, jnp.float16, activation, implementation=host.name)
+    actual = host.jit(lambda *args: project(*args, **options), *args)
+    assert_close(actual, oracle.gated_dual_proj(*args, activation=name, **options))
+
+
+def test_selectors_decline_what_the_kernels_lack(pretend):
+    pretend()
+    host = {"implementation": "sm75-host"}
+    assert colabfold.layer_norm(ON, jnp.float32, **host) is not None
+    assert colabfold.layer_norm({}, jnp.float16, **host) is None
+    assert colabfold.layer_norm(ON, jnp.float16) is None  # there is no GPU
+    assert colabfold.attention(ON, jnp.float32, 32, 32, **host) is None
+    assert colabfold.attention(ON, jnp.float16, 512, 512, **host) is None
+    assert colabfold.gated_dual_proj(ON, jnp.float16, jnp.tanh, **host) is None
+    with pytest.raises(voltur.Unsupported, match="no NVIDIA GPU"):
+        colabfold.layer_norm(ON, jnp.float16, implementation="sm75")
+
+
+@pytest.mark.parametrize(
+    ("asked", "name"), [(70, "sm70"), (75, "sm75"), (86, "sm80"), (None, "sm80")]
+)
+def test_the_config_may_ask_for_an_older_library(pretend, monkeypatch, asked, name):
+    pretend(("NVIDIA H100", 90))
+    monkeypatch.setattr(_loader, "register", lambda library: None)
+    norm = colabfold.layer_norm(ON | {"compute_capability": asked}, jnp.float16)
+    assert f"voltur_{name}_norm" in str(jax.make_jaxpr(norm)(np.ones((2, 8), "float16")))
+
+
+@pytest.mark.parametrize(("capability", "backend"), [(70, "cuda_legacy"), (80, "pallas")])
+def test_dispatch(pretend, capability, backend):
+    pretend(("a card", capability))
+    assert colabfold.dispatch() == ON | {
+        "kernel_backend": backend,
+        "compute_capability": capability,
+    }
+    assert colabfold.dispatch("cuda_legacy")["kernel_backend"] == "cuda_legacy"
+    with pytest.raises(ValueError, match="backend is 'triton'"):
+        colabfold.dispatch("triton")
+
+
+def test_install_leaves_no_other_kernels_and_can_be_undone():
+    before = [dict(vars(module)) for module in (modules.fused_ops, colabfold_kernels)]
+    selectors = {
+        name
+        for name, value in before[0].items()
+        if inspect.isfunction(value) and not name.startswith("_")
+        if list(inspect.signature(value).parameters)[:2] == ["global_config", "dtype"]
+    }
+    installation = colabfold.install()
+    try:
+        for name in ("attention", "layer_norm", "gated_dual_proj"):
+            ours = getattr(colabfold, name)
+            assert getattr(modules.fused_ops, name) is getattr(colabfold_kernels, name) is ours
+            selectors.remove(name)
+        assert len(selectors) > 10
+        assert all(getattr(modules.fused_ops, name)(ON, jnp.float16) is None for name in selectors)
+    finally:
+        installation.undo()
+    assert [vars(modules.fused_ops), vars(colabfold_kernels)] == before
+
+
+def test_install_explains_a_client_that_it_cannot_patch(monkeypatch):
+    monkeypatch.delattr(modules, "fused_ops")
+    with pytest.raises(voltur.Unsupported, match="no dispatch layer"):
+        colabfold.install()
+    monkeypatch.setitem(sys.modules, "alphafold.model.modules", None)
+    with pytest.raises(ImportError, match="needs alphafold-colabfold"):
+        colabfold.install()

@@ -1,0 +1,75 @@
+"""Reads the code that a V100 and a T4 would run. Needs CUDA 12's cuobjdump and no GPU."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+import voltur
+from sass import kernels_of
+from voltur import _plan
+
+
+def library(sm):
+    if not voltur.available(sm) or not shutil.which("cuobjdump"):
+        pytest.skip(f"needs the sm{sm} library and cuobjdump")
+    return voltur.library_path(sm)
+
+
+def named(sm, pattern, code=None):
+    found = [k for k in kernels_of(library(sm), code or sm) if re.search(pattern, k.name)]
+    assert found
+    return found
+
+
+@pytest.mark.parametrize(("sm", "code"), [(70, 70), (75, 75), (80, 80), (80, 90)])
+def test_no_kernel_spills(sm, code):
+    assert [k.name for k in named(sm, "", code) if k.count("LDL|STL")] == []
+
+
+@pytest.mark.parametrize(("sm", "shape"), [(70, "884"), (75, "1688"), (80, "16816")])
+def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
+    for kernel in named(sm, "::attention_kernel|::gated_kernel"):
+        assert kernel.count(rf"HMMA\.{shape}\.F32") > 0, kernel.name
+        assert kernel.count(r"HMMA\.\d+\.F16") == 0, kernel.name
+        assert kernel.count(r"(LDG\.E|LDGSTS).*\.128") > 0, kernel.name
+
+
+@pytest.mark.parametrize(("sm", "budget"), [(70, 22), (75, 14)])
+@pytest.mark.parametrize("bias_path", [0, 1])
+def test_instructions_per_exponential_in_attention(sm, budget, bias_path):
+    (kernel,) = named(sm, rf"PlannedAttention<32, \(.*BiasPath\){bias_path}>")
+    loop = kernel.innermost_loop_with("HMMA")
+    assert loop.count(r"MUFU\.EX2") == 32  # a lane's scores in one tile, and no others
+    assert len(loop.code) / 32 <= budget
+
+
+@pytest.mark.parametrize(("sm", "limit"), [(70, 96 << 10), (75, 64 << 10), (80, 99 << 10)])
+def test_every_plan_fits_its_card(sm, limit):
+    launches = [
+        _plan.attention(sm, 2, 2, 64, 64, dim, dim, has_bias=bias, bias_is_aligned=aligned)
+        for dim in range(1, 129)
+        for bias, aligned in [(False, False), (True, False), (True, True)]
+    ]
+    launches += [_plan.gated(sm, 99, k, 256, major) for k in (128, 1536) for major in (False, True)]
+    assert 0 < max(launch.shared_bytes for launch in launches) <= limit
+
+
+def test_a_tiny_attention_takes_threads_not_tiles():
+    launch = _plan.attention(75, 128, 4, 1, 4, 16, 16)
+    assert launch.blocks * launch.threads == 128 * 4 * 2
+
+
+@pytest.mark.parametrize("sm", [70, 75, 80])
+def test_a_library_holds_ptx_and_needs_only_glibc(sm):
+    def output(*command):
+        return subprocess.run(
+            [*command, library(sm)], check=True, capture_output=True, text=True
+        ).stdout
+
+    assert f"sm_{90 if sm == 80 else sm}.ptx" in output("cuobjdump", "--list-ptx")
+    needed = set(re.findall(r"NEEDED.*\[([a-z+-]+)", output("readelf", "-d")))
+    assert "libc" in needed
+    assert needed <= {"libc", "libm", "libdl", "librt", "libpthread", "ld-linux-x"}
+    exported = output("nm", "-D", "--defined-only", "--format=just-symbols").split()
+    assert all(symbol.startswith("voltur_") for symbol in exported)
