@@ -27,8 +27,8 @@ ffi::Error gated_dual_proj(Stream stream, ffi::AnyBuffer x_buffer, ffi::AnyBuffe
     const int64_t part_channels = parts[0].size(channel_major ? 1 : 2);
     const int64_t channels = part_channels * parts.size();
     x.expect({or_one(groups), {rows}, {depth}});
-    const plan::ProjectionPlan plan = plan::plan_gated(
-        kLibraryArchitecture, multiprocessor_count(), groups, rows, depth, channels, channel_major);
+    const plan::ProjectionPlan plan = plan::plan_gated(kLibraryArchitecture, multiprocessor_count(),
+                                                       groups, rows, depth, channels);
 
     const auto weights = [&](const char* name, ffi::AnyBuffer buffer) -> Grouped<const Half*> {
       const Buffer matrix = Buffer::operand(name, buffer, 3, {Dtype::kFloat16});

@@ -51,7 +51,7 @@ def test_every_plan_fits_its_card(sm, limit):
         for dim in range(1, 129)
         for bias, aligned in [(False, False), (True, False), (True, True)]
     ]
-    launches += [_plan.gated(sm, 99, k, 256, major) for k in (128, 1536) for major in (False, True)]
+    launches += [_plan.gated(sm, 99, depth, 256) for depth in (128, 1536)]
     assert 0 < max(launch.shared_bytes for launch in launches) <= limit
 
 

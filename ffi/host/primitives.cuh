@@ -29,6 +29,8 @@ using host::block_index;
 using host::sync_block;
 using host::thread_index;
 
+inline uint32_t unhoisted(uint32_t value) { return value; }
+
 inline void sync_warp() {
   host::warp_collective([](void* const*) {}, nullptr);
 }

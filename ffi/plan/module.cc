@@ -41,10 +41,10 @@ NB_MODULE(_plan, m) {
   m.def("norm", [](int64_t rows, int64_t width, int element_bytes) {
     return plan_norm(1, rows, width, element_bytes).launch;
   });
-  m.def("gated", [](int sm, int64_t rows, int64_t depth, int64_t channels, bool channel_major) {
+  m.def("gated", [](int sm, int64_t rows, int64_t depth, int64_t channels) {
     const Architecture architecture{sm};
     return plan_gated(architecture, planned_card(architecture).multiprocessors, 1, rows, depth,
-                      channels, channel_major)
+                      channels)
         .launch;
   });
 }

@@ -10,7 +10,7 @@ namespace voltur::plan {
 constexpr int kMaxNormWidth = 16384;
 constexpr int kMaxNormThreads = 1024;
 constexpr int kNormChunks = 4;     // 16-byte loads that a thread has in flight
-constexpr int kNormElements = 16;  // or single elements, where the rows are not aligned
+constexpr int kNormElements = 32;  // or single elements, where the rows are not aligned
 constexpr int kNormScratchBytes = kMaxNormThreads / kWarpSize * 4;  // a partial sum per warp
 
 struct NormPlan {
@@ -31,6 +31,7 @@ inline NormPlan plan_norm(int64_t groups, int64_t rows, int64_t width, int eleme
   // A short row gets a thread per load, so that a warp still reads whole cache lines.
   plan.thread_rows = plan.chunked && loads <= 16 ? kNormChunks : 1;
   plan.row_threads = power_of_two_from(divide_up(loads, thread_loads / plan.thread_rows));
+  if (!plan.chunked) plan.row_threads = std::max(plan.row_threads, 8);
   plan.launch.threads = std::max(plan.row_threads, 128);
   plan.launch.shared_bytes = 2 * kNormScratchBytes;  // for the mean and for the variance
   plan.launch.blocks = groups * divide_up(rows, plan.block_rows());

@@ -17,10 +17,11 @@ struct ProjectionTiles {
   int matrices;  // weight matrices that multiply the same x
   int warp_rows, warp_channels;
   int row_warps, channel_warps;
+  int row_passes;       // over one tile of x; more of them need fewer registers for the sums
   int resident_blocks;  // on one multiprocessor; this caps the registers
   int padding;          // halves after each shared row, where the tile cannot swizzle
 
-  constexpr int rows() const { return warp_rows * row_warps; }
+  constexpr int rows() const { return warp_rows * row_warps * row_passes; }
   constexpr int channels() const { return warp_channels * channel_warps; }
   constexpr int warps() const { return row_warps * channel_warps; }
   constexpr int threads() const { return kWarpSize * warps(); }
@@ -41,17 +42,14 @@ struct ProjectionTiles {
   constexpr int shared_bytes() const { return factor_offset() + 2 * rows() * 4; }
 };
 
-constexpr ProjectionTiles gated_tiles(Architecture architecture, bool stationary,
-                                      bool channel_major) {
+constexpr ProjectionTiles gated_tiles(Architecture architecture, bool stationary) {
   const int padding = architecture == Architecture::kSm70 ? 8 : 0;
-  if (!stationary) return {false, 2, 64, 32, 2, 2, 2, padding};
+  if (!stationary) return {false, 2, 64, 32, 2, 2, 1, 2, padding};
   // A wmma operand takes twice the registers on Volta.
-  if (architecture == Architecture::kSm70) return {true, 2, 32, 16, 1, 4, 2, padding};
-  if (architecture == Architecture::kSm75) {
-    if (channel_major) return {true, 2, 32, 16, 1, 8, 2, padding};
-    return {true, 2, 32, 32, 1, 4, 2, padding};
-  }
-  return {true, 2, 64, 16, 1, 4, 3, padding};
+  if (architecture == Architecture::kSm70) return {true, 2, 16, 16, 1, 4, 4, 2, padding};
+  // A T4 has the shared memory for one block, which must bring all the warps.
+  if (architecture == Architecture::kSm75) return {true, 2, 16, 16, 1, 8, 4, 2, padding};
+  return {true, 2, 64, 16, 1, 4, 1, 3, padding};
 }
 
 // Weight rows are read 16 bytes at a time, so Python pads them to this many channels.
@@ -64,12 +62,11 @@ struct ProjectionPlan {
 };
 
 inline ProjectionPlan plan_gated(Architecture architecture, int multiprocessors, int64_t groups,
-                                 int64_t rows, int64_t depth, int64_t channels,
-                                 bool channel_major) {
+                                 int64_t rows, int64_t depth, int64_t channels) {
   require_within("the number of rows", rows, kMaxAxis);
   require_within("the input width", depth, kMaxAxis);
   require_within("the output width", channels, kMaxAxis);
-  const ProjectionTiles tiles = gated_tiles(architecture, depth <= kStationaryDepth, channel_major);
+  const ProjectionTiles tiles = gated_tiles(architecture, depth <= kStationaryDepth);
   const int64_t columns = groups * divide_up(channels, tiles.channels());
   int64_t row_blocks = divide_up(rows, tiles.rows());
   if (tiles.stationary) {

@@ -27,10 +27,11 @@ class PatchLayout {
   template <class Tile>
   VOLTUR_DEVICE void store(const Patch& patch, const Tile& tile, uint32_t warp_column,
                            int first_column) const {
+    const uint32_t lane = unhoisted(thread_index()) % kWarpSize;
 #pragma unroll
     for (int s = 0; s < 8; s += 2) {
       shared_store(
-          tile.at(row(0), warp_column + column(0), s / 2 % 2 * 8, first_column + s / 4 * 8),
+          tile.at(lane / 4, warp_column + lane % 4 * 2, s / 2 % 2 * 8, first_column + s / 4 * 8),
           pack_halves(patch.slot[s], patch.slot[s + 1]));
     }
   }

@@ -52,6 +52,11 @@ inline int query_multiprocessors() {
 constexpr uint32_t kAllLanes = 0xffffffff;
 
 VOLTUR_DEVICE uint32_t thread_index() { return threadIdx.x; }
+// What is computed from this is not hoisted out of loops, where it would tie up registers.
+VOLTUR_DEVICE uint32_t unhoisted(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
 VOLTUR_DEVICE uint32_t block_index() { return blockIdx.x; }
 // Unlike __syncthreads(), this lets different warps wait at different places in the code.
 VOLTUR_DEVICE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }

@@ -20,6 +20,8 @@ struct AttentionBlock {
   static constexpr bool kQueriesInRegisters = kTiles.queries_in_registers;
   // The general path waits for its bias anyway, so the keys travel then and tie up no registers.
   static constexpr bool kPrefetch = kTiles.bias != BiasPath::kGeneral;
+  // Where registers are short, the next keys are fetched only once the scores are packed.
+  static constexpr bool kFetchEarly = kPrefetch && kQueriesInRegisters;
   static constexpr uint32_t kStageBytes = kTiles.stage_bytes();
   static constexpr uint32_t kBiasOffset = kTiles.bias_offset();
   static constexpr uint32_t kQueryOffset = kTiles.query_offset();
@@ -29,7 +31,7 @@ struct AttentionBlock {
   using KeyTile = SwizzledTile<Half, kKeyTile, kHeadDim>;
   // Keys past the end get a weight of zero, whatever the tile holds for them.
   using KeyCopy =
-      TileCopy<KeyTile, kQueryWarps * kWarpSize, kPrefetch ? Edge::kStale : Edge::kZero>;
+      TileCopy<KeyTile, kQueryWarps * kWarpSize, kFetchEarly ? Edge::kStale : Edge::kZero>;
   using TileScores = Scores<kWarpQueries, kKeyTile>;
   using Output = Sums<kWarpQueries, kHeadDim>;
 
@@ -159,10 +161,12 @@ struct AttentionBlock {
       softmax.follow(logits(), output);
 #pragma unroll 1
       do {
-        prefetch();
+        if (kFetchEarly) prefetch();
         TileScores scores = logits();
         if (!softmax.weigh(scores)) break;
-        multiply(output, to_operand(scores), value_tile(stage));
+        const auto weights = to_operand(scores);
+        if (!kFetchEarly) prefetch();
+        multiply(output, weights, value_tile(stage));
         more = advance();
       } while (mask.visible() != 0);
     }

@@ -97,36 +97,24 @@ struct Packed {
   }
 };
 
-// An element of an AnyArray. Nothing waits for the read until get().
-class AnyValue {
- public:
-  VOLTUR_DEVICE AnyValue(const AnyArray& array, int64_t index, float if_absent)
-      : dtype_(array.data == nullptr ? Dtype::kFloat32 : array.dtype),
-        bits_(bit_cast<uint32_t>(if_absent)) {
-    const char* bytes = static_cast<const char*>(array.data);
-    if (array.data == nullptr) return;
-    if (dtype_ == Dtype::kFloat32) {
-      bits_ = global_load<uint32_t>(bytes + 4 * index);
-    } else if (dtype_ == Dtype::kBool) {
-      bits_ = global_load<uint8_t>(bytes + index);
-    } else {
-      bits_ = global_load<uint16_t>(bytes + 2 * index);
-    }
-  }
+// Reading an AnyArray has two halves, so that nothing need wait for memory in between.
+VOLTUR_DEVICE uint32_t fetch_any(const AnyArray& array, int64_t index) {
+  const char* bytes = static_cast<const char*>(array.data);
+  if (array.data == nullptr) return 0;
+  if (array.dtype == Dtype::kFloat32) return global_load<uint32_t>(bytes + 4 * index);
+  if (array.dtype == Dtype::kBool) return global_load<uint8_t>(bytes + index);
+  return global_load<uint16_t>(bytes + 2 * index);
+}
 
-  VOLTUR_DEVICE float get() const {
-    if (dtype_ == Dtype::kFloat16) return to_float(Half{static_cast<uint16_t>(bits_)});
-    if (dtype_ == Dtype::kBool) return bits_ != 0;
-    return bit_cast<float>(dtype_ == Dtype::kBFloat16 ? bits_ << 16 : bits_);
-  }
-
- private:
-  Dtype dtype_;
-  uint32_t bits_;
-};
+VOLTUR_DEVICE float decode_any(const AnyArray& array, uint32_t bits, float if_absent) {
+  if (array.data == nullptr) return if_absent;
+  if (array.dtype == Dtype::kFloat16) return to_float(Half{static_cast<uint16_t>(bits)});
+  if (array.dtype == Dtype::kBool) return bits != 0;
+  return bit_cast<float>(array.dtype == Dtype::kBFloat16 ? bits << 16 : bits);
+}
 
 VOLTUR_DEVICE float load_any(const AnyArray& array, int64_t index, float if_absent) {
-  return AnyValue(array, index, if_absent).get();
+  return decode_any(array, fetch_any(array, index), if_absent);
 }
 
 }  // namespace voltur

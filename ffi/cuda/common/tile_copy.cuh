@@ -83,6 +83,19 @@ class TileCopy {
     Grid::for_each(tile, [&](int pass, int, uint32_t offset) { transfers_[pass].land(offset); });
   }
 
+  // In place of both halves, for rows that are not whole chunks. Pads with zeros.
+  VOLTUR_DEVICE void copy_elements(const Tile& tile) const {
+    Grid::for_each(tile, [&](int, int row, uint32_t offset) {
+#pragma unroll 2
+      for (int i = 0; i < kChunkHalves; ++i) {
+        const bool inside = source_.holds(row_ + row, column_ + i);
+        shared_store(offset + 2 * i, inside ? global_load<Half>(source_.at(row, i)) : Half{});
+      }
+    });
+  }
+
+  VOLTUR_DEVICE bool chunked() const { return source_.pitch % kChunkHalves == 0; }
+
   VOLTUR_DEVICE void move(int rows, int columns) {
     source_.origin = source_.at(rows, columns);
     row_ += rows;
@@ -114,11 +127,11 @@ VOLTUR_DEVICE void store_elements(const Tile& tile, const Matrix<Half>& target, 
                                   int first_column) {
   constexpr int kRun = 8, kPassRows = kThreads / Tile::kColumns * kRun;
   static_assert(kThreads % Tile::kColumns == 0 && Tile::kRows % kPassRows == 0);
-  const int column = thread_index() % Tile::kColumns;
+  const uint32_t thread = unhoisted(thread_index()) % kThreads;
+  const int column = thread % Tile::kColumns;
   if (column < first_column || column >= target.columns) return;
 #pragma unroll 1
-  for (int top = thread_index() % kThreads / Tile::kColumns * kRun; top < Tile::kRows;
-       top += kPassRows) {
+  for (int top = thread / Tile::kColumns * kRun; top < Tile::kRows; top += kPassRows) {
     Half elements[kRun];
 #pragma unroll
     for (int i = 0; i < kRun; ++i)
@@ -128,17 +141,6 @@ VOLTUR_DEVICE void store_elements(const Tile& tile, const Matrix<Half>& target, 
     for (int i = 0; i < kRun; ++i) {
       if (top + i >= first_row && i < run.rows) global_store(run.at(i, 0), elements[i]);
     }
-  }
-}
-
-// Fills a tile from any source, an element at a time, with zeros past its edges.
-template <int kThreads, class Tile>
-VOLTUR_DEVICE void load_elements(const Tile& tile, const Matrix<const Half>& source) {
-#pragma unroll 4
-  for (uint32_t i = thread_index() % kThreads; i < Tile::kRows * Tile::kColumns; i += kThreads) {
-    const int row = i / Tile::kColumns, column = i % Tile::kColumns;
-    shared_store(tile.at(row, column),
-                 source.holds(row, column) ? global_load<Half>(source.at(row, column)) : Half{});
   }
 }
 

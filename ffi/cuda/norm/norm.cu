@@ -39,7 +39,7 @@ VOLTUR_DEVICE void with_parameters(const float* parameters, int64_t first, Apply
 
 // A thread holds kLoads runs of kCount elements from each of kRows rows.
 template <class T, int kCount, int kLoads, int kRows>
-VOLTUR_KERNEL(kRows == 1 ? plan::kMaxNormThreads : 128, 1)
+VOLTUR_KERNEL(kRows == 1 ? plan::kMaxNormWidth / (kCount * kLoads) : 128, kCount == 8 ? 2 : 1)
 norm_kernel(const NormKernelArguments args) {
   using Run = Vector<T, kCount>;
   // Only a short row is one of several in a thread, and it never spans warps.

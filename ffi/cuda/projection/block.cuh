@@ -28,6 +28,7 @@ class ProductBlock {
   static constexpr int kThreads = kTiles.threads();
   static constexpr int kRows = kTiles.rows();
   static constexpr int kChannels = kTiles.channels();
+  static constexpr int kRowPasses = kTiles.row_passes;
   static constexpr int kRowPatches = kWarpRows / kPatch;
   static constexpr int kChannelPatches = kWarpChannels / kPatch;
   using XTile = PatchTile<kRows, kTiles.x_depth()>;
@@ -40,6 +41,7 @@ class ProductBlock {
   static_assert(kTiles.warps() * PatchLayout::kScratchBytes <= XTile::kBytes);
 
   struct Sums {
+    uint32_t row;  // the first, within the block's tile
     Patch patch[kMatrices][kRowPatches][kChannelPatches];
   };
 
@@ -64,8 +66,9 @@ class ProductBlock {
 #pragma unroll
     for (int m = 0; m < kMatrices; ++m) {
       if (thread_index() >= kChannels) continue;
-      shared_store(kBiasOffset + 4 * (m * kChannels + thread_index()),
-                   element(args.biases[m], channel, 0).get());
+      shared_store(
+          kBiasOffset + 4 * (m * kChannels + thread_index()),
+          load_any(args.biases[m].data, group_ * args.biases[m].group_stride + channel, 0));
     }
   }
 
@@ -89,12 +92,15 @@ class ProductBlock {
   }
 
   // The halves of filling a stage of the factor table for the rows from `row` on.
-  VOLTUR_DEVICE AnyValue fetch_factor(int row) const {
-    if (thread_index() >= kRows) return {{}, 0, 1};
-    return element(args_.row_factors, std::min<int>(row + thread_index(), args_.rows - 1), 1);
+  VOLTUR_DEVICE uint32_t fetch_factor(int row) const {
+    const Grouped<AnyArray>& factors = args_.row_factors;
+    row += thread_index();
+    if (thread_index() >= kRows || row >= args_.rows) return 0;
+    return fetch_any(factors.data, group_ * factors.group_stride + row);
   }
-  VOLTUR_DEVICE void land_factor(const AnyValue& factor, uint32_t stage) const {
-    if (thread_index() < kRows) shared_store(factor_entry(stage, thread_index()), factor.get());
+  VOLTUR_DEVICE void land_factor(uint32_t bits, uint32_t stage) const {
+    if (thread_index() >= kRows) return;
+    shared_store(factor_entry(stage, thread_index()), decode_any(args_.row_factors.data, bits, 1));
   }
 
   VOLTUR_DEVICE Weights load_weights(uint32_t stage, int depth) const {
@@ -115,7 +121,7 @@ class ProductBlock {
 #pragma unroll
     for (int r = 0; r < kRowPatches; ++r) {
       const PatchOperand rows =
-          load_patch<!kChannelMajor, kChannelMajor>(x.from_row(warp_row_), r * kPatch, 0, depth);
+          load_patch<!kChannelMajor, kChannelMajor>(x.from_row(sums.row), r * kPatch, 0, depth);
 #pragma unroll
       for (int n = 0; n < kMatrices * kChannelPatches; ++n) {
         const int m = n / kChannelPatches, c = n % kChannelPatches;
@@ -127,8 +133,9 @@ class ProductBlock {
   }
 
   // Sums start as the biases, which the first product then adds for nothing.
-  VOLTUR_DEVICE Sums start() const {
+  VOLTUR_DEVICE Sums start(int pass) const {
     Sums sums;
+    sums.row = warp_row_ + pass * (kRows / kRowPasses);
     for_each_slot([&](int r, int c, int s, uint32_t, uint32_t channel) {
 #pragma unroll
       for (int m = 0; m < kMatrices; ++m) {
@@ -146,8 +153,8 @@ class ProductBlock {
       float values[kMatrices];
 #pragma unroll
       for (int m = 0; m < kMatrices; ++m) values[m] = sums.patch[m][r][c].slot[s];
-      sums.patch[0][r][c].slot[s] =
-          combine(values, shared_load<float>(factor_entry(factor_stage, row) + 4 * r * kPatch));
+      sums.patch[0][r][c].slot[s] = combine(
+          values, shared_load<float>(factor_entry(factor_stage, sums.row + row) + 4 * r * kPatch));
     });
   }
 
@@ -159,9 +166,9 @@ class ProductBlock {
       const int r = n / kChannelPatches, c = n % kChannelPatches;
       const Patch& patch = sums.patch[0][r][c];
       if constexpr (kChannelMajor) {
-        layout_.store(patch, tile.from_row(warp_channel_ + c * kPatch), warp_row_, r * kPatch);
+        layout_.store(patch, tile.from_row(warp_channel_ + c * kPatch), sums.row, r * kPatch);
       } else {
-        layout_.store(patch, tile.from_row(warp_row_ + r * kPatch), warp_channel_, c * kPatch);
+        layout_.store(patch, tile.from_row(sums.row + r * kPatch), warp_channel_, c * kPatch);
       }
     }
   }
@@ -188,15 +195,15 @@ class ProductBlock {
   }
 
  private:
-  // Calls visit(row patch, channel patch, slot, the slot's row and channel in the warp's first
-  // patch).
+  // Calls visit(row patch, channel patch, slot, its row in the patch, its channel in the block's
+  // tile if that patch were the warp's first).
   template <class Visit>
   VOLTUR_DEVICE void for_each_slot(Visit visit) const {
 #pragma unroll
     for (int n = 0; n < 8 * kChannelPatches * kRowPatches; ++n) {
       const int s = n % 8;
       visit(n / 8 / kChannelPatches, n / 8 % kChannelPatches, s,
-            warp_row_ + (kChannelMajor ? layout_.column(s) : layout_.row(s)),
+            kChannelMajor ? layout_.column(s) : layout_.row(s),
             warp_channel_ + (kChannelMajor ? layout_.row(s) : layout_.column(s)));
     }
   }
@@ -204,9 +211,6 @@ class ProductBlock {
   static VOLTUR_DEVICE ResultTile result_tile() { return {kWeightOffset}; }
   static VOLTUR_DEVICE uint32_t factor_entry(uint32_t stage, uint32_t row) {
     return kFactorOffset + 4 * (stage * kRows + row);
-  }
-  VOLTUR_DEVICE AnyValue element(const Grouped<AnyArray>& array, int index, float if_absent) const {
-    return {array.data, group_ * array.group_stride + index, if_absent};
   }
 
   const ProductArguments& args_;

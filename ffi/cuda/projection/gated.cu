@@ -39,16 +39,15 @@ gated_kernel(const GatedArguments args) {
   }
 }
 
-template <bool kStationary, bool kChannelMajor>
+template <bool kStationary>
 struct PlannedGated {
-  static constexpr plan::ProjectionTiles kTiles =
-      plan::gated_tiles(kArchitecture, kStationary, kChannelMajor);
+  static constexpr plan::ProjectionTiles kTiles = plan::gated_tiles(kArchitecture, kStationary);
 };
 
 template <bool kStationary>
 auto oriented_kernel(bool channel_major) {
-  return channel_major ? gated_kernel<PlannedGated<kStationary, true>, true>
-                       : gated_kernel<PlannedGated<kStationary, false>, false>;
+  return channel_major ? gated_kernel<PlannedGated<kStationary>, true>
+                       : gated_kernel<PlannedGated<kStationary>, false>;
 }
 
 void launch_gated(const plan::ProjectionPlan& plan, bool channel_major, const GatedArguments& args,

@@ -7,30 +7,20 @@
 namespace voltur {
 
 // Copies tiles of an x of any width. Rows that are not whole chunks are read only on landing.
-template <class Block>
-class XCopy {
+template <class Block, Edge kEdge>
+class XCopy : public TileCopy<typename Block::XTile, Block::kThreads, kEdge> {
   using Tile = typename Block::XTile;
+  using Copy = TileCopy<Tile, Block::kThreads, kEdge>;
 
  public:
-  VOLTUR_DEVICE explicit XCopy(const Matrix<const Half>& x) : x_(x), copy_(x) {}
+  VOLTUR_DEVICE explicit XCopy(const Block& block) : Copy(block.x()) {}
 
   VOLTUR_DEVICE void fetch(const Tile& tile) {
-    if (chunked()) copy_.fetch(tile);
+    if (Copy::chunked()) Copy::fetch(tile);
   }
   VOLTUR_DEVICE void land(const Tile& tile) const {
-    if (chunked()) return copy_.land(tile);
-    load_elements<Block::kThreads>(tile, x_);
+    Copy::chunked() ? Copy::land(tile) : Copy::copy_elements(tile);
   }
-  VOLTUR_DEVICE void move(int rows, int columns) {
-    x_ = x_.from(rows, columns);
-    copy_.move(rows, columns);
-  }
-
- private:
-  VOLTUR_DEVICE bool chunked() const { return x_.pitch % kChunkHalves == 0; }
-
-  Matrix<const Half> x_;
-  TileCopy<Tile, Block::kThreads, Edge::kZero> copy_;
 };
 
 // Copies the weight matrices, a step of depth at a time.
@@ -77,9 +67,9 @@ VOLTUR_DEVICE void stationary_product(const Block& block, Epilogue epilogue) {
   }
 
   const int rows = block.args().rows, row_step = block.args().row_blocks * Block::kRows;
-  XCopy<Block> x_copy(block.x());
+  XCopy<Block, Edge::kStale> x_copy(block);  // stale rows are never written out
   x_copy.fetch(Block::x_tile(0));
-  AnyValue factor = block.fetch_factor(block.first_row());
+  uint32_t factor = block.fetch_factor(block.first_row());
   uint32_t stage = 0;
   int row = block.first_row();
 #pragma unroll 1
@@ -94,14 +84,17 @@ VOLTUR_DEVICE void stationary_product(const Block& block, Epilogue epilogue) {
     }
     // The results trail by a tile, so that they drain while the next is multiplied.
     if (row != block.first_row()) block.store(row - row_step);
-    auto sums = block.start();
+#pragma unroll 1
+    for (int pass = 0; pass < Block::kRowPasses; ++pass) {
+      auto sums = block.start(pass);
 #pragma unroll
-    for (int k = 0; k < plan::kStationaryDepth; k += kPatch) {
-      block.multiply(sums, Block::x_tile(stage), k, weights[k / kPatch]);
+      for (int k = 0; k < plan::kStationaryDepth; k += kPatch) {
+        block.multiply(sums, Block::x_tile(stage), k, weights[k / kPatch]);
+      }
+      epilogue(sums, stage);
+      if (pass == 0) sync_block();
+      block.put(sums);
     }
-    epilogue(sums, stage);
-    sync_block();
-    block.put(sums);
   }
   sync_block();
   block.store(row - row_step);
@@ -110,13 +103,13 @@ VOLTUR_DEVICE void stationary_product(const Block& block, Epilogue epilogue) {
 // For any depth: the sums of one tile stay in registers while x and the weights pass.
 template <class Block, class Epilogue>
 VOLTUR_DEVICE void streamed_product(const Block& block, Epilogue epilogue) {
-  XCopy<Block> x_copy(block.x());
+  XCopy<Block, Edge::kZero> x_copy(block);
   WeightCopy<Block> weight_copy(block);
   x_copy.fetch(Block::x_tile(0));
   weight_copy.fetch(0);
   block.land_factor(block.fetch_factor(block.first_row()), 0);
   sync_block();
-  auto sums = block.start();
+  auto sums = block.start(0);
   uint32_t stage = 0;
 #pragma unroll 1
   for (int left = block.args().depth; left > 0; left -= kDepthStep, stage ^= 1) {

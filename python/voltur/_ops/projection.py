@@ -51,7 +51,7 @@ class GatedProjection:
         checks.require_dtype("x", x, ["float16"])
         for name, operand in {"bp": bp, "bg": bg, "mask": mask}.items():
             checks.require_dtype(name, operand, ("bool", *checks.KERNEL_FLOATS))
-        return _plan.gated(sm, x.size // x.shape[-1], wp.shape[0], wp.shape[1], self.channel_major)
+        return _plan.gated(sm, x.size // x.shape[-1], *wp.shape)
 
     def kernel(self, operands: Operands, library: Library) -> tuple[jax.Array, ...]:
         x, wp, bp, wg, bg, mask = operands

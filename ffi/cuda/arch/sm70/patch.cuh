@@ -41,7 +41,8 @@ class PatchLayout {
                            int first_column) const {
 #pragma unroll
     for (int s = 0; s < 8; ++s) {
-      shared_store(tile.at(row(s), warp_column + column(s), 0, first_column),
+      const uint32_t index = unhoisted(index_[s]);
+      shared_store(tile.at(index / 16, warp_column + index % 16, 0, first_column),
                    to_half(patch.slot[s]));
     }
   }

@@ -41,12 +41,19 @@ struct Operand {
   uint32_t pair[kDepth / 2];
 };
 
+// A wide tile has many swizzled addresses, and its kernel no registers to keep them in.
+template <class Tile>
+VOLTUR_DEVICE uint32_t lane_for() {
+  return (Tile::kColumns > 64 ? unhoisted(thread_index()) : thread_index()) % kWarpSize;
+}
+
 VOLTUR_DEVICE float row_max(float value) { return fmaxf(value, shuffle_xor(value, 2)); }
 VOLTUR_DEVICE float row_sum(float value) { return value + shuffle_xor(value, 2); }
 
 template <int kRows, int kDepth, class Tile>
 VOLTUR_DEVICE Operand<kRows, kDepth> load_operand(const Tile& tile, int first_column = 0) {
-  const uint32_t row = Sums<kRows, kDepth>::first_row() + (lane_index() & 2) * 8;
+  const uint32_t lane = lane_for<Tile>();
+  const uint32_t row = (lane & 2) * 8 + lane / 4 * 2 + lane % 2;
   Operand<kRows, kDepth> operand;
 #pragma unroll
   for (int k = 0; k < kDepth; k += 8) {
@@ -110,7 +117,7 @@ template <int kRows, int kColumns, int kDepth, class Tile>
 VOLTUR_DEVICE void multiply_transposed(Scores<kRows, kColumns>& scores,
                                        const Operand<kRows, kDepth>& left, const Tile& tile,
                                        int first_column = 0) {
-  const uint32_t lane = lane_index();
+  const uint32_t lane = lane_for<Tile>();
   const uint32_t row = (lane & 2) * 2 + lane / 16 * 2 + lane % 2;
 #pragma unroll
   for (int k = 0; k < kDepth; k += 8) {
@@ -127,7 +134,7 @@ VOLTUR_DEVICE void multiply_transposed(Scores<kRows, kColumns>& scores,
 template <int kRows, int kColumns, int kDepth, class Tile>
 VOLTUR_DEVICE void multiply(Sums<kRows, kColumns>& sums, const Operand<kRows, kDepth>& left,
                             const Tile& tile) {
-  const uint32_t lane = lane_index();
+  const uint32_t lane = lane_for<Tile>();
 #pragma unroll
   for (int k = 0; k < kDepth; k += 4) {
     if constexpr (kColumns == 8) {
