@@ -3,7 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from voltur import _devices, _loader, _plan
@@ -64,6 +64,11 @@ def prepare(name: str | None, planner: Planner | None = None) -> Library:
         _check_plan(library, planner)
     _loader.register(library)
     return library
+
+
+def prepare_each(names: Sequence[str]) -> list[Library]:
+    """The named libraries, or the device's if none is named."""
+    return [prepare(name) for name in names] or [prepare(None)]
 
 
 def fall_back(op: str, name: str | None, reason: str) -> None:

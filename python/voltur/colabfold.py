@@ -68,7 +68,7 @@ def _select(
     implementation: str | None,
     check: Callable[[int], object],
 ) -> _Kernel | None:
-    """`check` raises for what a library cannot take. That is no error: the model has a way round."""
+    """`check` raises for what a library cannot take. That is no error: the model goes round."""
     name = _implementation(config, implementation)
     library = _dispatch.choose(op, name)
     if library is None:

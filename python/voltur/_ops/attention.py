@@ -169,7 +169,7 @@ def dot_product_attention(
     key = checks.like("key", key, "query", query)
     value = checks.like("value", value, "query", query)
     if scale is None:
-        scale = max(query.shape[-1:] + (1,)) ** -0.5
+        scale = max((*query.shape[-1:], 1)) ** -0.5
     heads_first = checks.one_of("layout", layout, ("seq", "heads")) == "heads"
     op = Attention(checks.number("scale", scale), heads_first)
     _check_sizes(op, query, key, value)

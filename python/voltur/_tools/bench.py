@@ -61,9 +61,9 @@ def render(report: dict[str, Any]) -> str:
                 for p in peers
             ]
             copy, matrix = ours["share_of_copy_bandwidth"], ours["share_of_matrix_rate"]
+            shares = [f"{copy:.0%}", f"{matrix:.0%}" if matrix else "-"]
             rows.append(
-                [workload, name, f"{ours['ms']:.3f}", *against, f"{copy:.0%}"]
-                + [f"{matrix:.0%}" if matrix else "-", f"{ours['error']:.1e}"]
+                [workload, name, f"{ours['ms']:.3f}", *against, *shares, f"{ours['error']:.1e}"]
             )
     header = [
         "Workload",
@@ -91,7 +91,7 @@ def select(words: Sequence[str]) -> list[str]:
 
 def main(words: Sequence[str], implementations: Sequence[str], json_path: str | None) -> int:
     workloads = select(words)
-    names = [_dispatch.prepare(name).name for name in implementations or [None]]
+    names = [library.name for library in _dispatch.prepare_each(implementations)]
     if json_path not in (None, "-"):
         Path(json_path).open("a").close()  # fail now rather than after the run
     ceilings = {

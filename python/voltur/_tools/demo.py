@@ -19,13 +19,13 @@ INSTALL = (
 def main(implementations: Sequence[str], residues: int | None, rows: int | None) -> int:
     try:
         from voltur._tools.evoformer import Evoformer
-    except ImportError as error:
-        print(f"The demo needs AlphaFold2's code ({error}). Run:\n  {INSTALL}", file=sys.stderr)
+    except ImportError as cause:
+        print(f"The demo needs AlphaFold2's code ({cause}). Run:\n  {INSTALL}", file=sys.stderr)
         return 1
     if not implementations and voltur.compute_capability() is None:
         print("No GPU: a small block runs on a host build, the sm75 kernels emulated on the CPU.")
         implementations = ["sm75-host"]
-    libraries = [_dispatch.prepare(name) for name in implementations or [None]]
+    libraries = _dispatch.prepare_each(implementations)
     host = libraries[0].host
     if any(library.host != host for library in libraries):
         raise ValueError("host builds and GPU libraries need separate runs")
