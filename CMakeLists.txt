@@ -7,7 +7,8 @@ option(VOLTUR_PLANNER "Build the Python module voltur._plan" ON)
 option(VOLTUR_HOST "Build the host libraries, which run the kernels on the CPU for tests" OFF)
 option(VOLTUR_SANITIZE "Build the host libraries with AddressSanitizer" OFF)
 set(VOLTUR_LIBRARY_DIR "voltur/lib" CACHE STRING "Where in the wheel the libraries go")
-set(VOLTUR_FFI_INCLUDE "" CACHE PATH "XLA's FFI headers; by default those of the installed jaxlib")
+set(VOLTUR_FFI_INCLUDE "$ENV{VOLTUR_FFI_INCLUDE}" CACHE PATH
+    "XLA's FFI headers; by default those of the installed jaxlib")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -4,23 +4,27 @@ SOURCES := $(shell find ffi -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name
 # ON builds the host libraries with AddressSanitizer.
 SANITIZE ?= OFF
 
-.PHONY: build demo test lint format clean
+.PHONY: build wheels demo test lint format clean
 
 build: .venv/ready
 	$(TOOLS) VOLTUR_ARCHITECTURES=$${VOLTUR_ARCHITECTURES:-all} \
 	  pip install --quiet --no-build-isolation --no-deps --editable . -C build-dir=build/dev \
-	  $(addprefix -C cmake.define.,VOLTUR_HOST=ON VOLTUR_SANITIZE=$(SANITIZE) \
-	    VOLTUR_FFI_INCLUDE="$(CURDIR)/.venv/aside/ffi-headers/jaxlib/include")
+	  -C cmake.define.VOLTUR_HOST=ON -C cmake.define.VOLTUR_SANITIZE=$(SANITIZE)
+
+wheels: .venv/ready
+	bash scripts/wheels.sh
 
 demo: build
 	$(TOOLS) voltur demo
 
 test: build
+	if [ -d .toolchain ]; then bash scripts/wheels.sh; else echo "Skipped the wheels: no toolchain."; fi
 	$(TOOLS) pytest -n 2
 
 lint: .venv/ready
 	$(TOOLS) ruff check . && ruff format --check . && mypy
 	$(TOOLS) clang-format --dry-run --Werror $(SOURCES)
+	$(TOOLS) if [ -d .toolchain ]; then actionlint; else echo "Skipped actionlint: no toolchain."; fi
 
 format: .venv/ready
 	$(TOOLS) ruff check --fix-only --quiet . && ruff format . && clang-format -i $(SOURCES)

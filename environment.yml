@@ -13,3 +13,6 @@ dependencies:
   - cuda-nvdisasm
   - gxx_linux-64=13
   - sysroot_linux-64=2.17
+  - ccache # so that the wheels reuse what `make build` compiled
+  - patchelf # for auditwheel
+  - actionlint

@@ -1,7 +1,8 @@
 import json
 
 import pytest
-from voltur._tools import bench, cli, demo, timing, workloads
+from support import ROOT
+from voltur._tools import bench, check, cli, demo, oracle, timing, workloads
 
 
 def test_demo_without_a_gpu_says_so(pretend, capsys):
@@ -16,6 +17,23 @@ def test_demo_fails_on_a_large_error(monkeypatch, capsys):
     monkeypatch.setattr(demo, "TOLERANCE", 1e-5)
     assert cli.main(["demo", "-i", "sm80-host", "--residues", "12", "--rows", "6"]) == 1
     assert "FAILED" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("factor", [1.002, float("nan")])
+def test_check_fails_on_a_mismatch(monkeypatch, capsys, factor):
+    norms = {label: s for label, s in check.samples().items() if "RMS norm, f" in label}
+    right = oracle.rms_norm
+    monkeypatch.setattr(check, "samples", lambda: norms)
+    monkeypatch.setattr(oracle, "rms_norm", lambda *args: factor * right(*args))
+    assert cli.main(["check", "-i", "sm75-host"]) == 1
+    assert "2 of 2 cases FAILED" in capsys.readouterr().out
+
+
+def test_the_notebook_runs_commands_that_exist():
+    cells = json.loads((ROOT / "examples/colab_t4.ipynb").read_text())["cells"]
+    lines = [line.split() for cell in cells for line in cell["source"] if line[0] == "!"]
+    commands = [cli._parser().parse_args(line[1:]).command for line in lines]
+    assert commands == ["doctor", "check", "bench"]
 
 
 def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, capsys):
@@ -44,6 +62,7 @@ def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, cap
     ("arguments", "message"),
     [
         (["bench"], "no NVIDIA GPU"),
+        (["check"], "no NVIDIA GPU"),
         (["bench", "softmax"], "no workload's name holds 'softmax'"),
         (["bench", "-i", "sm75-host", "--json", "/no/such/folder/x.json"], "No such file"),
         (["demo", "--residues", "2"], "at least 4 residues"),

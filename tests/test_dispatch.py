@@ -44,7 +44,7 @@ def test_the_device_gets_its_library(pretend, unloaded, cards, name):
     ("cards", "cause"),
     [
         ([V100, T4], "need different libraries: Tesla V100.*Tesla T4.*CUDA_VISIBLE_DEVICES"),
-        ([("NVIDIA GeForce GTX 1080", 61)], "6.1 is older than Volta"),
+        ([("NVIDIA GeForce GTX 1080", 61)], r"6.1\) is older than Volta"),
         ([("GeForce GTX 1660", 75)], "GTX 1660.*no tensor cores"),
         ([("Quadro T2000", 75)], "no tensor cores"),
     ],

@@ -1,6 +1,7 @@
 """The NVIDIA GPUs that JAX sees, and which library each one takes."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -53,21 +54,33 @@ def architecture_for(capability: int) -> int:
     return max(sm for sm in ARCHITECTURES if sm <= capability)
 
 
-def device_architecture() -> int:
-    """The library that suits all the GPUs here."""
-    present = gpus()
+def _library_of(gpu: Gpu) -> int | None:
+    return architecture_for(gpu.capability) if gpu.capability >= ARCHITECTURES[0] else None
+
+
+def shared_architecture(present: Sequence[Gpu]) -> int:
+    """The library that suits all these GPUs."""
     if not present:
         raise Unsupported("JAX sees no NVIDIA GPU")
-    suited = {architecture_for(gpu.capability): gpu for gpu in present}
-    if len(suited) > 1:
+    if len({(gpu.has_tensor_cores, _library_of(gpu)) for gpu in present}) > 1:
+        best = max(present, key=lambda gpu: (gpu.has_tensor_cores, gpu.capability))
         raise Unsupported(
-            f"the GPUs need different libraries: {' and '.join(map(str, suited.values()))}. "
-            "Keep one kind with CUDA_VISIBLE_DEVICES"
+            f"the GPUs need different libraries: {' and '.join(map(str, dict.fromkeys(present)))}. "
+            "Keep one kind: run `export CUDA_VISIBLE_DEVICES="
+            f"$(nvidia-smi -L | grep -F '{best.name}' | grep -o 'GPU-[0-9a-f-]*' | paste -sd,)`"
         )
-    for gpu in present:
-        if not gpu.has_tensor_cores:
-            raise Unsupported(f"{gpu} has no tensor cores, so XLA is the better choice")
-    return next(iter(suited))
+    sm = _library_of(present[0])
+    if sm is None or not present[0].has_tensor_cores:
+        age = "is older than Volta (7.0) and " if sm is None else ""
+        raise Unsupported(
+            f"{present[0]} {age}has no tensor cores. To use XLA without this warning, run "
+            "`export VOLTUR_IMPLEMENTATION=xla`"
+        )
+    return sm
+
+
+def device_architecture() -> int:
+    return shared_architecture(gpus())
 
 
 def compute_capability() -> int | None:

@@ -14,6 +14,7 @@ LIBRARIES = {
     library.name: library
     for library in (Library(sm, host) for host in (False, True) for sm in _devices.ARCHITECTURES)
 }
+GPU_LIBRARIES = {name: library for name, library in LIBRARIES.items() if not library.host}
 IMPLEMENTATIONS = ("xla", *LIBRARIES)
 
 # Gives the launch that a library would make, or raises Unsupported or ValueError with the reason.
@@ -107,7 +108,7 @@ def _library_for(cc: int | None) -> Library:
 def available(cc: int | None = None) -> bool:
     """Whether a sound library is installed for compute capability `cc`, by default this GPU's."""
     try:
-        _loader.open_library(_library_for(cc))
+        _loader.find(_library_for(cc))
     except Unsupported:
         return False
     return True

@@ -32,12 +32,16 @@ class Library:
         return "voltur_" + self.name.replace("-", "_")
 
     @property
+    def platform(self) -> str:
+        return "cpu" if self.host else "cuda"
+
+    @property
     def cure(self) -> str:
         if self.host:
             return "Host libraries ship in no wheel: run `make build` in voltur's source folder"
         return (
-            "In voltur's source folder, with CUDA 12's nvcc on PATH, run "
-            f"`VOLTUR_ARCHITECTURES={self.name} pip install .`"
+            "In the folder that holds voltur's wheels (dist/ after `make wheels`), run "
+            f"`pip install --force-reinstall --no-index -f . voltur-{self.name}=={_plan.VERSION}`"
         )
 
     def target(self, handler: str) -> str:
@@ -45,21 +49,18 @@ class Library:
         return f"{self.stem}_{handler}_v{_plan.CALLING_CONVENTION}"
 
 
-def _folders(library: Library) -> list[Path]:
-    """Where a library may lie: in a source build, then in its architecture's wheel."""
+def _candidates(library: Library) -> list[Path]:
+    """The files with a library's name: in a source build, then in its architecture's wheel."""
     folders = [Path(_plan.__file__).parent / "lib"]
     wheel = importlib.util.find_spec(library.stem)
     if wheel is not None:
         folders += map(Path, wheel.submodule_search_locations or ())
-    return folders
+    paths = (folder / f"lib{library.stem}.so" for folder in folders)
+    return [path for path in paths if path.is_file()]
 
 
-def find(library: Library) -> Path:
-    for folder in _folders(library):
-        path = folder / f"lib{library.stem}.so"
-        if path.is_file():
-            return path
-    raise Unsupported(f"the {library.name} library is not installed. {library.cure}")
+def is_installed(library: Library) -> bool:
+    return bool(_candidates(library))
 
 
 def _is_whole(path: Path) -> bool:
@@ -83,28 +84,34 @@ def _ask(handle: ctypes.CDLL, symbol: str) -> str:
     return str(function().decode())
 
 
-def open_library(library: Library) -> ctypes.CDLL:
-    """Opens and checks a library. Needs no GPU."""
-    path = find(library)
-
-    def unfit(cause: str) -> Unsupported:
-        return Unsupported(f"{path} {cause}. {library.cure}")
-
+def _flaw(library: Library, path: Path) -> str | None:
     try:
         if not _is_whole(path):
-            raise unfit("is truncated or damaged")
+            return "is truncated or damaged"
         handle = ctypes.CDLL(str(path))
         name, version = _ask(handle, "voltur_implementation"), _ask(handle, "voltur_version")
         convention = handle.voltur_calling_convention()
     except (OSError, AttributeError) as error:
-        raise unfit(f"cannot be loaded ({error})") from error
+        return f"cannot be loaded ({error})"
     if name != library.name:
-        raise unfit(f"holds the {name} kernels, not {library.name}")
+        return f"holds the {name} kernels, not {library.name}"
     if version != _plan.VERSION:
-        raise unfit(f"is version {version}, but voltur is {_plan.VERSION}")
+        return f"is version {version}, but voltur is {_plan.VERSION}"
     if convention != _plan.CALLING_CONVENTION:
-        raise unfit(f"has calling convention {convention}, not {_plan.CALLING_CONVENTION}")
-    return handle
+        return f"has calling convention {convention}, not {_plan.CALLING_CONVENTION}"
+    return None
+
+
+def find(library: Library) -> Path:
+    """The first sound copy, so that a wheel also cures a broken source build. Needs no GPU."""
+    causes = []
+    for path in _candidates(library):
+        flaw = _flaw(library, path)
+        if flaw is None:
+            return path
+        causes.append(f"{path} {flaw}")
+    cause = " and ".join(causes) or f"the {library.name} library is not installed"
+    raise Unsupported(f"{cause}. {library.cure}")
 
 
 def register(library: Library) -> None:
@@ -112,9 +119,9 @@ def register(library: Library) -> None:
     with _lock:
         if library in _registered:
             return
-        handle = open_library(library)
+        handle = ctypes.CDLL(str(find(library)))
         # A handler that is refused while the backend starts takes the whole backend with it.
-        jax.local_devices(backend="cpu" if library.host else "cuda")
+        jax.local_devices(backend=library.platform)
         try:
             for handler in HANDLERS:
                 jax.ffi.register_ffi_target(

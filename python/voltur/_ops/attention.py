@@ -42,7 +42,7 @@ class Attention:
             logits += bias.astype(wide)
         if mask is not None:
             logits = jnp.where(mask, logits, -jnp.inf)
-        top = jnp.max(logits, axis=-1, keepdims=True, initial=jnp.finfo(wide).min)
+        top = jnp.max(logits, axis=-1, keepdims=True, initial=np.finfo(wide).min)
         weights = jnp.exp(logits - jax.lax.stop_gradient(top))
         total = weights.sum(axis=-1, keepdims=True)
         output = jnp.einsum(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import voltur
 from voltur import _dispatch
-from voltur._tools import bench, demo
+from voltur._tools import bench, check, demo, doctor
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -25,6 +25,9 @@ def _parser() -> argparse.ArgumentParser:
             help="a library to run instead of the GPU's own; may be repeated",
         )
         return sub
+
+    commands.add_parser("doctor", help="Show what each op will run on, and cure what is wrong.")
+    command("check", "Run every op on this GPU, and compare with float64.")
 
     sub = command("demo", "Run an AlphaFold2 Evoformer block with and without the kernels.")
     sub.add_argument("--residues", type=int, help="default: 384, or 37 on a host build")
@@ -46,8 +49,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace) -> int:
+    if args.command == "doctor":
+        return doctor.main()
     default = _dispatch.requested(None)
     names = args.implementation or ([default] if default in _dispatch.LIBRARIES else [])
+    if args.command == "check":
+        return check.main(names)
     if args.command == "demo":
         return demo.main(names, args.residues, args.rows)
     if args.list:

@@ -32,7 +32,7 @@ def main(implementations: Sequence[str], residues: int | None, rows: int | None)
     residues, rows = residues or (37 if host else 384), rows or (20 if host else 512)
     if residues < 4 or rows < 3:
         raise ValueError("the block needs at least 4 residues and 3 rows")
-    device = jax.local_devices(backend="cpu" if host else "cuda")[0]
+    device = jax.local_devices(backend=libraries[0].platform)[0]
     print(
         f"AlphaFold2 Evoformer block, {residues} residues, {rows} MSA rows, on {device.device_kind}"
     )
