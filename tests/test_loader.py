@@ -34,9 +34,8 @@ def wheel(monkeypatch, tmp_path):
     folder.mkdir()
     monkeypatch.setattr(_plan, "__file__", str(tmp_path / "_plan.so"))
     monkeypatch.setattr(_loader, "_registered", set())
-    monkeypatch.setattr(
-        "sys.path", [str(tmp_path), *python("import sys; print(*sys.path)").split()]
-    )
+    (folder / "__init__.py").touch()  # hides a real wheel, if one is installed
+    monkeypatch.syspath_prepend(tmp_path)
     return folder / "libvoltur_sm75.so"
 
 
