@@ -5,8 +5,11 @@ if(NOT architectures AND NOT VOLTUR_HOST)
 endif()
 
 set(ffi ${PROJECT_SOURCE_DIR}/ffi)
-set(handler_sources ${ffi}/handler.cc ${ffi}/attention.cc ${ffi}/norm.cc ${ffi}/projection.cc)
-set(kernels attention/narrow attention/wide attention/small common/device norm/norm projection/gated)
+set(handler_sources ${ffi}/exports.cc ${ffi}/handler.cc ${ffi}/attention.cc ${ffi}/norm.cc
+                    ${ffi}/projection.cc)
+set(kernels attention/by_keys attention/by_queries attention/narrow attention/wide attention/small
+            attention/bias_gradient attention/rescale common/device norm/forward norm/backward
+            projection/gated projection/gated_backward)
 set(warnings -Wall -Wextra -Wno-unknown-pragmas)
 
 # A library works on the jax whose headers it was built with and on all later ones, so the build
@@ -42,17 +45,19 @@ if(architectures)
   add_handlers(cuda_handlers ${ffi}/cuda/arch)
   list(TRANSFORM kernels REPLACE ".+" "${ffi}/cuda/\\0.cu" OUTPUT_VARIABLE cuda_sources)
   # Machine code for the planned cards, and PTX for any newer one.
-  set(code_70 70)
-  set(code_75 75)
-  set(code_80 80-real 90)
+  set(code_70 sm_70)
+  set(code_75 sm_75)
+  set(code_80 sm_80,sm_90)
   if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 11.8)
-    set(code_80 80)
+    set(code_80 sm_80)
   endif()
   foreach(sm ${architectures})
     add_kernel_library(sm${sm} ${sm} cuda_handlers ${cuda_sources})
-    set_target_properties(voltur_sm${sm} PROPERTIES CUDA_ARCHITECTURES "${code_${sm}}")
-    target_compile_options(voltur_sm${sm} PRIVATE
-      "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Wno-deprecated-gpu-targets>")
+    # CMake's own flags would make PTX anew for each kind of machine code.
+    set_target_properties(voltur_sm${sm} PROPERTIES CUDA_ARCHITECTURES OFF)
+    set(flags -arch=compute_${sm} -code=${code_${sm}},compute_${sm} -Xfatbin=-compress-all
+              --expt-relaxed-constexpr -Wno-deprecated-gpu-targets)
+    target_compile_options(voltur_sm${sm} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
     target_link_options(voltur_sm${sm} PRIVATE ${static_runtime})
   endforeach()
 endif()

@@ -5,16 +5,8 @@
 namespace voltur {
 namespace {
 
-struct DtypeInfo {
-  ffi::DataType xla;
-  const char* name;
-};
-
-const DtypeInfo& info(Dtype dtype) {
-  static constexpr DtypeInfo kInOrder[] = {{ffi::DataType::PRED, "bool"},
-                                           {ffi::DataType::F16, "float16"},
-                                           {ffi::DataType::BF16, "bfloat16"},
-                                           {ffi::DataType::F32, "float32"}};
+const char* name_of(Dtype dtype) {
+  static constexpr const char* kInOrder[] = {"bool", "float16", "bfloat16", "float32", "int32"};
   return kInOrder[static_cast<int>(dtype)];
 }
 
@@ -28,47 +20,50 @@ void require(bool condition, const char* complaint) {
   if (!condition) throw std::invalid_argument(complaint);
 }
 
-Buffer::Buffer(const char* name, ffi::AnyBuffer buffer, size_t rank,
-               std::initializer_list<Dtype> dtypes, bool is_result)
-    : name_(name),
-      shape_(buffer.dimensions().begin(), buffer.dimensions().end()),
-      data_(buffer.untyped_data()) {
+Dtype tensor_dtype(Dtype stored) {
+  return plan::has_bfloat16(kLibraryArchitecture) ? stored : Dtype::kFloat16;
+}
+
+void Call::expect_counts(size_t operand_count, size_t result_count) const {
+  if (operands.size() != operand_count || results.size() != result_count) {
+    refuse("the call", "must have " + std::to_string(operand_count) + " operands and " +
+                           std::to_string(result_count) + " results");
+  }
+}
+
+int Call::integer(const char* name, int64_t lowest, int64_t highest) const {
+  const double value = number(name);
+  if (!(value >= lowest && value <= highest)) {
+    refuse(name, "must be from " + std::to_string(lowest) + " to " + std::to_string(highest));
+  }
+  return static_cast<int>(value);
+}
+
+Buffer::Buffer(const char* name, const RawBuffer& raw, size_t rank, const Dtypes& dtypes)
+    : name_(name), shape_(rank, 1), data_(raw.data) {
+  if (!present()) return;
+  shape_ = raw.shape;
   if (shape_.size() != rank) {
     refuse(name, "has rank " + std::to_string(shape_.size()) + ", not " + std::to_string(rank));
   }
-  const auto match = std::find_if(dtypes.begin(), dtypes.end(), [&](Dtype dtype) {
-    return info(dtype).xla == buffer.element_type();
-  });
-  if (match == dtypes.end()) {
+  if (std::find(dtypes.begin(), dtypes.end(), raw.dtype) == dtypes.end()) {
     std::string names;
-    for (Dtype dtype : dtypes)
-      names += (names.empty() ? "" : " or ") + std::string(info(dtype).name);
+    for (Dtype dtype : dtypes) names += (names.empty() ? "" : " or ") + std::string(name_of(dtype));
     refuse(name, "must be " + names);
   }
-  dtype_ = *match;
-  if (buffer.element_count() == 0) refuse(name, "is empty");
+  dtype_ = *raw.dtype;
   if (reinterpret_cast<uintptr_t>(data_) % plan::kChunkBytes != 0) {
     refuse(name, "does not start on a 16-byte boundary");
   }
-  declare_buffer(data_, buffer.size_bytes(), is_result);
 }
 
-Buffer Buffer::operand(const char* name, ffi::AnyBuffer buffer, size_t rank,
-                       std::initializer_list<Dtype> dtypes) {
-  return {name, buffer, rank, dtypes, false};
+const Buffer& Buffer::required() const {
+  if (!present()) refuse(name_, "is empty");
+  return *this;
 }
 
-Buffer Buffer::optional(const char* name, ffi::AnyBuffer buffer, size_t rank,
-                        std::initializer_list<Dtype> dtypes) {
-  return buffer.element_count() == 0 ? Buffer(name, rank) : operand(name, buffer, rank, dtypes);
-}
-
-Buffer Buffer::result(const char* name, ffi::AnyBuffer buffer, size_t rank, Dtype dtype) {
-  return {name, buffer, rank, {dtype}, true};
-}
-
-void Buffer::expect(std::initializer_list<Axis> shape) const {
-  if (!present()) return;
+const Buffer& Buffer::expect(std::initializer_list<Axis> shape) const {
+  if (!present()) return *this;
   size_t index = 0;
   for (const Axis& axis : shape) {
     const int64_t actual = shape_.at(index);
@@ -78,6 +73,7 @@ void Buffer::expect(std::initializer_list<Axis> shape) const {
     }
     ++index;
   }
+  return *this;
 }
 
 int64_t Buffer::stride(size_t axis) const {

@@ -1,18 +1,24 @@
-// What every handler does: check its buffers, and turn exceptions into XLA errors.
+// What a handler is given: a call's buffers and attributes, with the means to check them.
 //
 // Every operand and result starts with a group axis, which carries vmap. An operand that the groups
-// share has size 1 there. An absent operand is an empty array.
+// share has size 1 there. An absent operand, or a result that is not wanted, is an empty array.
+// Whatever refuses a call throws std::invalid_argument.
 #pragma once
 
+#include <functional>
 #include <initializer_list>
+#include <optional>
 #include <vector>
 
+#include "cuda/common/types.h"
 #include "library.h"
-#include "platform.h"
 
 namespace voltur {
 
-namespace ffi = xla::ffi;
+using Dtypes = std::vector<Dtype>;
+
+inline const Dtypes kHalfDtypes{Dtype::kFloat16, Dtype::kBFloat16};
+inline const Dtypes kFloatDtypes{Dtype::kFloat16, Dtype::kBFloat16, Dtype::kFloat32};
 
 // The size that an axis must have; if `broadcast`, 1 will do too.
 struct Axis {
@@ -22,15 +28,20 @@ struct Axis {
 
 constexpr Axis or_one(int64_t size) { return {size, true}; }
 
+// As it comes from XLA.
+struct RawBuffer {
+  void* data;  // null if it is empty
+  std::vector<int64_t> shape;
+  std::optional<Dtype> dtype;
+};
+
 class Buffer {
  public:
-  // All of these throw std::invalid_argument.
-  static Buffer operand(const char* name, ffi::AnyBuffer buffer, size_t rank,
-                        std::initializer_list<Dtype> dtypes);
-  static Buffer optional(const char* name, ffi::AnyBuffer buffer, size_t rank,
-                         std::initializer_list<Dtype> dtypes);
-  static Buffer result(const char* name, ffi::AnyBuffer buffer, size_t rank, Dtype dtype);
-  void expect(std::initializer_list<Axis> shape) const;
+  Buffer(const char* name, const RawBuffer& raw, size_t rank, const Dtypes& dtypes);
+
+  // Both give the buffer back. An absent one has every shape.
+  const Buffer& required() const;
+  const Buffer& expect(std::initializer_list<Axis> shape) const;
 
   bool present() const { return data_ != nullptr; }
   Dtype dtype() const { return dtype_; }
@@ -42,42 +53,38 @@ class Buffer {
   T* data() const {
     return static_cast<T*>(data_);
   }
+  template <class T>
+  Grouped<T*> grouped() const {
+    return {data<T>(), stride(0)};
+  }
   AnyArray any() const { return {data_, dtype_}; }
 
  private:
-  Buffer(const char* name, size_t rank) : name_(name), shape_(rank, 1) {}
-  Buffer(const char* name, ffi::AnyBuffer buffer, size_t rank, std::initializer_list<Dtype> dtypes,
-         bool is_result);
-
   const char* name_;
   std::vector<int64_t> shape_;
-  void* data_ = nullptr;
+  void* data_;
   Dtype dtype_ = Dtype::kFloat32;
+};
+
+struct Call {
+  Stream stream;
+  std::vector<RawBuffer> operands, results;
+  std::function<double(const char*)> number;  // an attribute; all are float64
+
+  void expect_counts(size_t operand_count, size_t result_count) const;
+  Buffer operand(size_t index, const char* name, size_t rank, const Dtypes& dtypes) const {
+    return {name, operands.at(index), rank, dtypes};
+  }
+  Buffer result(size_t index, const char* name, size_t rank, const Dtypes& dtypes) const {
+    return {name, results.at(index), rank, dtypes};
+  }
+  int integer(const char* name, int64_t lowest, int64_t highest) const;
+  bool flag(const char* name) const { return integer(name, 0, 1); }
 };
 
 void require(bool condition, const char* complaint);
 
-template <class Body>
-ffi::Error guarded(const char* op, Body body) {
-  const auto message = [&](const std::exception& error) {
-    return std::string("voltur ") + op + ": " + error.what();
-  };
-  try {
-    forget_buffers();
-    body();
-    return ffi::Error::Success();
-  } catch (const std::invalid_argument& error) {
-    return ffi::Error::InvalidArgument(message(error));
-  } catch (const std::exception& error) {
-    return ffi::Error::Internal(message(error));
-  }
-}
+// The dtype in which this library's tensor cores take a stored one.
+Dtype tensor_dtype(Dtype stored);
 
 }  // namespace voltur
-
-// `binding` continues ffi::Ffi::Bind() after the stream.
-#define VOLTUR_HANDLER(symbol, function, binding)                                           \
-  VOLTUR_EXPORT XLA_FFI_Error* symbol(XLA_FFI_CallFrame*);                                  \
-  XLA_FFI_DEFINE_HANDLER_SYMBOL(symbol, function,                                           \
-                                xla::ffi::Ffi::Bind().Ctx<voltur::StreamContext>() binding, \
-                                {xla::ffi::Traits::kCmdBufferCompatible})

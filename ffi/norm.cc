@@ -1,4 +1,4 @@
-// x, output: [group, rows, width]. scale, offset: float32 [group, width].
+// The norms' handlers. x and its like: [group, rows, width]. scale, offset: float32 [group, width].
 #include "cuda/norm/norm.h"
 
 #include "handler.h"
@@ -6,41 +6,65 @@
 namespace voltur {
 namespace {
 
-ffi::Error norm(Stream stream, ffi::AnyBuffer x_buffer, ffi::AnyBuffer scale_buffer,
-                ffi::AnyBuffer offset_buffer, ffi::Result<ffi::AnyBuffer> output_buffer, float eps,
-                bool center) {
-  return guarded("norm", [&] {
-    const Buffer x =
-        Buffer::operand("x", x_buffer, 3, {Dtype::kFloat16, Dtype::kBFloat16, Dtype::kFloat32});
-    const Buffer scale = Buffer::optional("scale", scale_buffer, 2, {Dtype::kFloat32});
-    const Buffer offset = Buffer::optional("offset", offset_buffer, 2, {Dtype::kFloat32});
-    const Buffer output = Buffer::result("output", *output_buffer, 3, x.dtype());
+// The first two operands, and the first result.
+struct Common {
+  Common(const Call& call, int64_t groups)
+      : x(call.operand(0, "x", 3, kFloatDtypes).required()), groups(groups) {
+    const Buffer output = call.result(0, "output", 3, {x.dtype()});
+    output.expect({{groups}, {x.size(1)}, {x.size(2)}});
+    args = {rows(x), parameter(call, 1, "scale"), output.data<void>(), x.size(1),
+            static_cast<int>(x.size(2)), static_cast<float>(call.number("eps")), call.flag("center")};
+  }
 
-    const int64_t groups = output.size(0), rows = output.size(1), width = output.size(2);
-    x.expect({or_one(groups), {rows}, {width}});
-    scale.expect({or_one(groups), {width}});
-    offset.expect({or_one(groups), {width}});
+  Grouped<const void*> rows(const Buffer& buffer) const {
+    buffer.required().expect({or_one(groups), {x.size(1)}, {x.size(2)}});
+    return buffer.grouped<const void>();
+  }
+  Grouped<const float*> parameter(const Call& call, size_t index, const char* name) const {
+    const Buffer buffer = call.operand(index, name, 2, {Dtype::kFloat32});
+    return buffer.expect({or_one(groups), {x.size(2)}}).grouped<const float>();
+  }
+  int element_bytes() const { return x.dtype() == Dtype::kFloat32 ? 4 : 2; }
 
-    // Groups that share their parameters are just more rows, and short ones then share a block.
-    const bool merge = x.size(0) == groups && scale.size(0) == 1 && offset.size(0) == 1;
-    const int64_t group_rows = merge ? groups * rows : rows;
-    const plan::NormPlan plan = plan::plan_norm(merge ? 1 : groups, group_rows, width,
-                                                x.dtype() == Dtype::kFloat32 ? 4 : 2);
-    launch_norm(plan, x.dtype(),
-                {x.data<const void>(), scale.data<const float>(), offset.data<const float>(),
-                 output.data<void>(), x.stride(0), scale.stride(0), offset.stride(0), group_rows,
-                 static_cast<int>(width), eps, center},
-                stream);
-  });
-}
+  Buffer x;
+  int64_t groups;
+  NormArguments args;
+};
 
 }  // namespace
-}  // namespace voltur
 
-VOLTUR_HANDLER(voltur_norm, voltur::norm,
-               .Arg<xla::ffi::AnyBuffer>()
-                   .Arg<xla::ffi::AnyBuffer>()
-                   .Arg<xla::ffi::AnyBuffer>()
-                   .Ret<xla::ffi::AnyBuffer>()
-                   .Attr<float>("eps")
-                   .Attr<bool>("center"));
+// Operands: x, scale and offset.
+void norm(const Call& call) {
+  call.expect_counts(3, 1);
+  const Common common(call, call.result(0, "output", 3, kFloatDtypes).required().size(0));
+  NormForwardArguments args{common.args, common.parameter(call, 2, "offset")};
+  // Groups that share their parameters are just more rows, and short ones then share a block.
+  const bool merge = common.x.size(0) == common.groups && args.scale.group_stride == 0 &&
+                     args.offset.group_stride == 0;
+  if (merge) args.rows *= common.groups;
+  launch_norm(plan::plan_norm(merge ? 1 : common.groups, args.rows, common.x.size(2), common.element_bytes()),
+              common.x.dtype(), args, call.stream);
+}
+
+// Operands: x, scale and the cotangent. Results, each optional: x's gradient, and partial sums of
+// the scale's and the offset's, float32 [group, the plan's blocks, width].
+void norm_backward(const Call& call) {
+  call.expect_counts(3, 3);
+  const Buffer scale_sums = call.result(1, "scale's gradient", 3, {Dtype::kFloat32});
+  const Buffer offset_sums = call.result(2, "offset's gradient", 3, {Dtype::kFloat32});
+  const int64_t groups = std::max({call.result(0, "output", 3, kFloatDtypes).size(0),
+                                   scale_sums.size(0), offset_sums.size(0)});
+  const Common common(call, groups);
+  const int64_t width = common.x.size(2);
+  const plan::NormPlan plan =
+      plan::plan_norm_backward(groups, common.args.rows, width, common.element_bytes());
+  const auto sums = [&](const Buffer& buffer) {
+    return buffer.expect({{groups}, {plan.launch.blocks / groups}, {width}}).data<float>();
+  };
+  launch_norm_backward(plan, common.x.dtype(),
+                       {common.args, common.rows(call.operand(2, "cotangent", 3, {common.x.dtype()})),
+                        sums(scale_sums), sums(offset_sums), groups},
+                       call.stream);
+}
+
+}  // namespace voltur

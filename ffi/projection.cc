@@ -1,5 +1,4 @@
-// x: [group, rows, depth]. wp, wg: [group, depth, channels padded to 8]. bp, bg: [group, channels].
-// mask: [group, rows]. One or two results, [group, rows, part] or [group, part, rows].
+// The gated projection's handlers.
 #include "cuda/projection/projection.h"
 
 #include "cuda/common/device.h"
@@ -8,71 +7,93 @@
 namespace voltur {
 namespace {
 
-ffi::Error gated_dual_proj(Stream stream, ffi::AnyBuffer x_buffer, ffi::AnyBuffer wp,
-                           ffi::AnyBuffer bp, ffi::AnyBuffer wg, ffi::AnyBuffer bg,
-                           ffi::AnyBuffer mask, ffi::RemainingRets results, int32_t activation,
-                           bool channel_major) {
-  return guarded("gated_dual_proj", [&] {
-    require(results.size() == 1 || results.size() == 2, "there must be one result or two");
-    require(activation >= 0 && activation <= static_cast<int>(Activation::kRelu),
-            "the activation is unknown");
-    const Buffer x = Buffer::operand("x", x_buffer, 3, {Dtype::kFloat16});
-    std::vector<Buffer> parts;
-    for (size_t i = 0; i < results.size(); ++i) {
-      auto result = results.get<ffi::AnyBuffer>(i);
-      require(result.has_value(), "a result is not an array");
-      parts.push_back(Buffer::result("output", **result, 3, Dtype::kFloat16));
-    }
-    const int64_t groups = parts[0].size(0), rows = x.size(1), depth = x.size(2);
-    const int64_t part_channels = parts[0].size(channel_major ? 1 : 2);
-    const int64_t channels = part_channels * parts.size();
-    x.expect({or_one(groups), {rows}, {depth}});
-    const plan::ProjectionPlan plan = plan::plan_gated(kLibraryArchitecture, multiprocessor_count(),
-                                                       groups, rows, depth, channels);
+constexpr size_t kCommonOperands = 8;
 
-    const auto weights = [&](const char* name, ffi::AnyBuffer buffer) -> Grouped<const Half*> {
-      const Buffer matrix = Buffer::operand(name, buffer, 3, {Dtype::kFloat16});
-      matrix.expect({or_one(groups), {depth}, {plan::stored_channels(channels)}});
-      return {matrix.data<const Half>(), matrix.stride(0)};
+// The operands that come first in both passes:
+//   x [group, rows, depth];  wp [group, depth, channels padded to 8];  bp [group, channels];
+//   wg and bg likewise;  mask [group, rows];
+//   and, if x and the weights are rescaled bfloat16, the float32 units of x's rows [group, rows],
+//   which may be absent, and of the weights [group, 2].
+struct Common {
+  Common(const Call& call, bool backward, Dtype dtype, int64_t groups, int64_t channels)
+      : call(call), groups(groups), rescaled(tensor_dtype(dtype) != dtype) {
+    const Buffer x = call.operand(0, "x", 3, {tensor_dtype(dtype)}).required();
+    const int64_t rows = x.size(1), depth = x.size(2);
+    plan = plan::plan_gated(kLibraryArchitecture, backward, multiprocessor_count(), groups, rows, depth, channels);
+    const auto weights = [&](size_t index, const char* name) {
+      const Buffer matrix = call.operand(index, name, 3, {x.dtype()}).required();
+      return matrix.expect({or_one(groups), {depth}, {plan::stored_channels(channels)}}).grouped<const Half>();
     };
-    const auto vector = [&](const char* name, ffi::AnyBuffer buffer,
-                            int64_t size) -> Grouped<AnyArray> {
-      const Buffer values = Buffer::optional(
-          name, buffer, 2, {Dtype::kBool, Dtype::kFloat16, Dtype::kBFloat16, Dtype::kFloat32});
-      values.expect({or_one(groups), {size}});
-      return {values.any(), values.stride(0)};
+    const auto vector = [&](size_t index, const char* name, int64_t size) {
+      const Buffer values = call.operand(index, name, 2, {Dtype::kBool, Dtype::kFloat16, Dtype::kBFloat16, Dtype::kFloat32});
+      return Grouped<AnyArray>{values.expect({or_one(groups), {size}}).any(), values.stride(0)};
     };
-    GatedArguments args{{{x.data<const Half>(), x.stride(0)},
-                         {weights("wp", wp), weights("wg", wg)},
-                         {vector("bp", bp, channels), vector("bg", bg, channels)},
-                         vector("mask", mask, rows),
-                         static_cast<int>(rows),
-                         static_cast<int>(depth),
-                         static_cast<int>(channels),
-                         plan.row_blocks,
-                         {},
-                         static_cast<int>(part_channels)},
-                        static_cast<Activation>(activation)};
-    for (size_t i = 0; i < parts.size(); ++i) {
-      parts[i].expect({{groups},
-                       {channel_major ? part_channels : rows},
-                       {channel_major ? rows : part_channels}});
-      args.product.parts[i] = parts[i].data<Half>();
-    }
-    launch_gated(plan, channel_major, args, stream);
-  });
-}
+    const Buffer row_units = call.operand(6, "row units", 2, {Dtype::kFloat32});
+    args = {{x.expect({or_one(groups), {rows}, {depth}}).grouped<const Half>(),
+             {weights(1, "wp"), weights(3, "wg")},
+             {vector(2, "bp", channels), vector(4, "bg", channels)},
+             vector(5, "mask", rows),
+             row_units.expect({or_one(groups), {rows}}).grouped<const float>(),
+             per_matrix(7, "weight units"),
+             static_cast<int>(rows), static_cast<int>(depth), static_cast<int>(channels), plan.row_blocks},
+            Activation{call.integer("activation", 0, static_cast<int>(Activation::kRelu))},
+            dtype};
+  }
+
+  Grouped<const float*> per_matrix(size_t index, const char* name) const {
+    const Buffer buffer = call.operand(index, name, 2, {Dtype::kFloat32});
+    require(buffer.present() == rescaled, "units must come with rescaled arrays");
+    return buffer.expect({or_one(groups), {kMaxMatrices}}).grouped<const float>();
+  }
+
+  const Call& call;
+  int64_t groups;
+  bool rescaled;
+  plan::ProjectionPlan plan;
+  GatedArguments args;
+};
 
 }  // namespace
-}  // namespace voltur
 
-VOLTUR_HANDLER(voltur_gated_dual_proj, voltur::gated_dual_proj,
-               .Arg<xla::ffi::AnyBuffer>()
-                   .Arg<xla::ffi::AnyBuffer>()
-                   .Arg<xla::ffi::AnyBuffer>()
-                   .Arg<xla::ffi::AnyBuffer>()
-                   .Arg<xla::ffi::AnyBuffer>()
-                   .Arg<xla::ffi::AnyBuffer>()
-                   .RemainingRets()
-                   .Attr<int32_t>("activation")
-                   .Attr<bool>("channel_major"));
+// One or two results, [group, rows, part] or [group, part, rows].
+void gated_dual_proj(const Call& call) {
+  const size_t parts = call.results.size() == 2 ? 2 : 1;
+  call.expect_counts(kCommonOperands, parts);
+  const bool channel_major = call.flag("channel_major");
+  const Buffer first = call.result(0, "output", 3, kHalfDtypes).required();
+  const int64_t groups = first.size(0), width = first.size(channel_major ? 1 : 2);
+  const Common common(call, false, first.dtype(), groups, width * parts);
+  const int64_t rows = common.args.product.rows;
+  GatedForwardArguments args{common.args, {{}, static_cast<int>(width)}};
+  for (size_t i = 0; i < parts; ++i) {
+    const Buffer part = call.result(i, "output", 3, {first.dtype()}).required();
+    part.expect({{groups}, {channel_major ? width : rows}, {channel_major ? rows : width}});
+    args.results.parts[i] = part.data<Half>();
+  }
+  launch_gated(common.plan, channel_major, args, call.stream);
+}
+
+// After the common operands: the cotangent [group, rows, padded channels] and, if rescaled, a scale
+// for each product's gradient [group, 2]. The biases are padded too. Results: those gradients
+// [group, rows, 2 * padded channels], and optionally partial sums of the biases' in the same form.
+void gated_dual_proj_backward(const Call& call) {
+  call.expect_counts(kCommonOperands + 2, 2);
+  const Buffer cotangent = call.operand(kCommonOperands, "cotangent", 3, kHalfDtypes).required();
+  const Buffer gradients = call.result(0, "gradients", 3, {tensor_dtype(cotangent.dtype())}).required();
+  const Buffer sums = call.result(1, "bias sums", 3, {Dtype::kFloat32});
+  const int64_t groups = gradients.size(0), width = plan::stored_channels(cotangent.size(2));
+  const Common common(call, true, cotangent.dtype(), groups, width);
+  const int64_t rows = common.args.product.rows;
+  cotangent.expect({or_one(groups), {rows}, {width}});
+  gradients.expect({{groups}, {rows}, {2 * width}});
+  sums.expect({{groups}, {sums.size(1)}, {2 * width}});
+  require(!sums.present() || (sums.size(1) >= common.plan.row_blocks && sums.size(1) <= rows),
+          "the bias sums have the wrong number of rows");
+  launch_gated_backward(common.plan,
+                        {common.args, cotangent.grouped<const Half>(),
+                         common.per_matrix(kCommonOperands + 1, "gradient scales"),
+                         gradients.data<Half>(), sums.data<float>(), static_cast<int>(sums.size(1))},
+                        call.stream);
+}
+
+}  // namespace voltur

@@ -1,5 +1,6 @@
 import functools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 import voltur
 from voltur._tools import oracle
+from voltur._tools.comparison import Sample, shares_of_tolerance
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = {"float16": 1e-3, "bfloat16": 6e-3, "float32": 1e-5}
@@ -22,6 +24,23 @@ def normal(rng, *shape, dtype="float16", times=1.0):
 def assert_close(actual, expected, times=1):
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert oracle.relative_error(got, want) <= times * TOLERANCE[got.dtype.name]
+
+
+def assert_gradients_close(actual, expected):
+    """For the gradients of float16 ops, whatever their own dtypes."""
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert oracle.relative_error(got, want) <= 3 * TOLERANCE["float16"]
+
+
+def squares(function):
+    """The loss whose cotangent is the function's result."""
+    return lambda *args: jnp.square(function(*args).astype("float32")).sum() / 2
+
+
+def squares_gradients(op, *args):
+    """That loss's gradients in float64, for the floating-point operands in order."""
+    result, pull_back = oracle.vjp(op, *args)
+    return [pull_back(result)[name] for name in Sample(op, args).differentiable]
 
 
 def skip_unless_memory(gigabytes):
@@ -47,17 +66,19 @@ class Kernels:
     def op(self, op, **options):
         return functools.partial(getattr(voltur, op), implementation=self.name, **options)
 
-    def compile(self, function, *args, calls=None):
+    def compile(self, function, *args, calls=None, kernels_only=False):
         lowered = jax.jit(function).lower(*args)
         text = lowered.as_text()
         found = text.count(f"custom_call @voltur_{self.name.replace('-', '_')}_")
         assert found == text.count("custom_call @voltur_")
         if self.name != "xla":
             assert found > 0 if calls is None else found == calls
+            # The references of attention and the norms, and their gradients, would show here.
+            assert not (kernels_only and re.search(r"stablehlo\.(rsqrt|tanh|logistic)|batching_dims", text))
         return lowered.compile()
 
-    def jit(self, function, *args, calls=None):
-        return jax.tree.map(np.asarray, self.compile(function, *args, calls=calls)(*args))
+    def jit(self, function, *args, **proof):
+        return jax.tree.map(np.asarray, self.compile(function, *args, **proof)(*args))
 
     def run(self, op, *args, **options):
         return self.jit(self.op(op, **options), *args)
@@ -68,3 +89,15 @@ class Kernels:
         assert {x.dtype for x in jax.tree.leaves(actual)} == {args[0].dtype}
         assert_close(actual, getattr(oracle, op)(*args, **options))
         return actual
+
+    def check_gradients(self, op, *args, wanted=None, cotangent_size=1, **options):
+        """Compares the result and the gradients with float64, and gives the gradients by name."""
+        sample = Sample(op, args, options)
+        result, cotangent, gradients = sample.expected(cotangent_size)
+        program = sample.program(self.name, wanted or sample.differentiable)
+        actual = self.jit(program, sample.arrays, cotangent, kernels_only=True)
+        for name, gradient in actual[1].items():
+            assert gradient.dtype == sample.arrays[name].dtype
+        shares = shares_of_tolerance(actual, result, gradients)
+        assert all(share <= 1 for share in shares.values()), shares
+        return actual[1]

@@ -4,38 +4,11 @@ import jax
 import numpy as np
 import pytest
 import voltur
+from inputs import qkv, ramp
 from support import assert_close, normal, skip_unless_memory
 from voltur._tools import oracle
 
 OP = "dot_product_attention"
-
-
-def qkv(rng, batch=1, heads=1, queries=40, keys=40, dim=32, layout="seq", **unlike):
-    def draw(length, heads, dim):
-        x = normal(rng, batch, length, heads, dim)
-        return x if layout == "seq" else x.swapaxes(1, 2).copy()
-
-    key_heads = unlike.get("key_heads", heads)
-    return (
-        draw(queries, heads, dim),
-        draw(keys, key_heads, dim),
-        draw(keys, key_heads, unlike.get("value_dim", dim)),
-    )
-
-
-def ramp(batch, queries, keys, dim=32):
-    """q = k = 0 and v[j] = j, so the result is the mean of the visible keys' numbers."""
-    v = np.broadcast_to(np.arange(keys, dtype="float16")[:, None, None], (batch, keys, 1, dim))
-    return np.zeros((batch, queries, 1, dim), "float16"), np.zeros_like(v), v
-
-
-@pytest.mark.parametrize("dim", [8, 16, 32, 64, 128])
-@pytest.mark.parametrize("bias", ["none", "aligned", "general"])
-def test_every_instance(everywhere, rng, dim, bias):
-    keys = 136
-    term = normal(rng, 2, 150, keys, dtype="float32" if bias == "general" else "float16")
-    mask = rng.random((3, 1, 1, keys)) < 0.8
-    everywhere.check(OP, *qkv(rng, 3, 2, 150, keys, dim), None if bias == "none" else term, mask)
 
 
 @pytest.mark.parametrize("layout", ["seq", "heads"])
@@ -249,9 +222,6 @@ def test_empty(everywhere, rng, axis):
     assert not output.any()
 
 
-def test_head_dims_past_128_are_refused_at_trace_time(kernels, rng):
-    for dim in (256, 512):
-        with pytest.raises(
-            voltur.Unsupported, match=f"head dim is {dim}; the kernels take 1 to 128"
-        ):
-            jax.eval_shape(kernels.op(OP), *qkv(rng, dim=dim), normal(rng, 40, 40))
+def test_head_dims_past_256_are_refused_at_trace_time(kernels, rng):
+    with pytest.raises(voltur.Unsupported, match="head dim is 512; the kernels take 1 to 256"):
+        jax.eval_shape(kernels.op(OP), *qkv(rng, dim=512), normal(rng, 40, 40))

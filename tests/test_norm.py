@@ -67,3 +67,28 @@ def test_offsets_past_32_bits(gpu, rng):
     norm = gpu.op("layer_norm")
     last = gpu.jit(lambda x: norm(jnp.pad(x, [(2**24 + 1 - 4, 0), (0, 0)]))[-4:], x)
     assert_close(last, oracle.layer_norm(x))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [3, 8, 37, 128, 136, 384, 1027, 4096, 8200, 16384])
+def test_gradients(everywhere, rng, dtype, width):
+    x = normal(rng, 19 if width > 1000 else 150, width, dtype=dtype)
+    scale, offset = normal(rng, 2, width, dtype="float32")
+    everywhere.check_gradients("layer_norm", x, scale, offset)
+    everywhere.check_gradients("rms_norm", x, scale.astype(x.dtype))
+
+
+@pytest.mark.parametrize("wanted", ["x", "scale", "offset"])
+def test_one_gradient_alone(kernels, rng, wanted):
+    args = (normal(rng, 2, 3, 5, 72) + np.float16(500), *normal(rng, 2, 72))
+    kernels.check_gradients("layer_norm", *args, wanted=[wanted], eps=0.25)
+
+
+def test_gradients_without_parameters_and_of_tiny_cotangents(kernels, rng):
+    x = normal(rng, 9, 64, dtype="bfloat16", times=1e5)
+    for op in ("layer_norm", "rms_norm"):
+        kernels.check_gradients(op, x, cotangent_size=1e-7)
+
+
+def test_gradients_of_many_rows(gpu, rng):
+    gpu.check_gradients("layer_norm", normal(rng, 300_001, 72), *normal(rng, 2, 72, dtype="float32"))

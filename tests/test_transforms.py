@@ -3,21 +3,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import voltur
-from support import assert_close, normal, python
+from inputs import OPS, operands
+from support import assert_close, assert_gradients_close, normal, python, squares, squares_gradients
 from voltur._tools import oracle
 
 
-def operands(op, rng):
-    if op == "dot_product_attention":
-        q, k, v = normal(rng, 2, 20, 6, 16), *normal(rng, 2, 2, 24, 2, 16)
-        return [q, k, v, normal(rng, 6, 20, 24), rng.random((2, 1, 1, 24)) < 0.7]
-    if op == "layer_norm":
-        return [normal(rng, 5, 40), *normal(rng, 2, 40, dtype="float32")]
-    (wp, wg), (bp, bg) = normal(rng, 2, 16, 24, times=0.25), normal(rng, 2, 24)
-    return [normal(rng, 9, 16), wp, bp, wg, bg, normal(rng, 9)]
-
-
-OPS = ["dot_product_attention", "layer_norm", "gated_dual_proj"]
+def stacked(sets, mapped):
+    """Calls that differ only in the mapped operands, and their arguments and axes for vmap."""
+    calls = [[x if i in mapped else sets[0][i] for i, x in enumerate(each)] for each in sets]
+    args = [np.stack(xs) if i in mapped else xs[0] for i, xs in enumerate(zip(*calls, strict=True))]
+    return calls, args, [0 if i in mapped else None for i in range(len(args))]
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -25,11 +20,8 @@ def test_vmap_over_any_operand_is_one_launch(kernels, rng, op):
     sets = [operands(op, rng) for _ in range(3)]
     count = len(sets[0])
     for mapped in [*([i] for i in range(count)), range(count)]:
-        calls = [[each[i] if i in mapped else sets[0][i] for i in range(count)] for each in sets]
-        args = [
-            np.stack(xs) if i in mapped else xs[0] for i, xs in enumerate(zip(*calls, strict=True))
-        ]
-        function = jax.vmap(kernels.op(op), [0 if i in mapped else None for i in range(count)])
+        calls, args, axes = stacked(sets, mapped)
+        function = jax.vmap(kernels.op(op), axes)
         expected = np.stack([getattr(oracle, op)(*call) for call in calls])
         assert_close(kernels.jit(function, *args, calls=1), expected)
 
@@ -68,6 +60,11 @@ def test_inside_and_outside_scan_cond_and_remat(kernels, rng):
         kernels.jit(lambda *a, u=u: program(*a, u), x, bias) for u in (False, True)
     )
     np.testing.assert_array_equal(scanned, unrolled)
+    scanned, unrolled = (
+        kernels.jit(jax.grad(squares(lambda *a, u=u: program(*a, u)), (0, 1)), x, bias)
+        for u in (False, True)
+    )
+    assert_gradients_close(scanned, unrolled)
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -76,19 +73,69 @@ def test_without_jit(kernels, rng, op):
     np.testing.assert_array_equal(kernels.op(op)(*args), kernels.run(op, *args))
 
 
-def test_a_named_library_does_not_differentiate_through_xla(host, rng):
-    with pytest.raises(voltur.Unsupported, match='implementation="xla"'):
-        jax.grad(lambda x: host.op("layer_norm")(x).sum())(normal(rng, 8))
+@pytest.mark.parametrize("op", OPS)
+def test_grad_and_vmap_in_either_order(host, rng, op):
+    sets = [operands(op, rng) for _ in range(3)]
+    count = len(sets[0])
+    varied = range(len(squares_gradients(op, *sets[0])))
+    for mapped in [[0], [count - 2], [count - 1], range(count)]:
+        calls, args, axes = stacked(sets, mapped)
+        expected = list(zip(*(squares_gradients(op, *call) for call in calls), strict=True))
+        inner = jax.vmap(jax.grad(squares(host.op(op)), varied), axes)
+        assert_gradients_close(host.jit(inner, *args), [np.stack(each) for each in expected])
+        outer = jax.grad(squares(jax.vmap(host.op(op), axes)), varied)
+        summed = [np.stack(each) if i in mapped else sum(each) for i, each in enumerate(expected)]
+        assert_gradients_close(host.jit(outer, *args), summed)
 
 
-def test_the_reference_gives_zero_gradients_where_no_key_is_visible(rng):
-    def loss(q, mask):
-        return voltur.dot_product_attention(q, q, q, None, mask, implementation="xla").sum()
+@pytest.mark.parametrize("op", OPS)
+def test_vmap_of_grad_adds_no_launch(kernels, rng, op):
+    _, args, axes = stacked([operands(op, rng) for _ in range(3)], [0])
+    gradient = jax.grad(squares(kernels.op(op)), (0, 1))
+    alone = jax.jit(gradient).lower(args[0][0], *args[1:]).as_text().count("custom_call @voltur_")
+    actual = kernels.jit(jax.vmap(gradient, axes), *args, calls=alone)
+    expected = squares_gradients(op, args[0][2], *args[1:])[:2]
+    assert_gradients_close([x[2] for x in actual], expected)
 
-    gradient = jax.grad(loss)(normal(rng, 2, 8, 1, 32), np.array([True, False]).reshape(2, 1, 1, 1))
-    assert np.isfinite(gradient).all()
-    assert gradient[0].any()
-    assert not gradient[1].any()
+
+@pytest.mark.parametrize("op", OPS)
+def test_vmap_over_the_cotangent_alone(kernels, rng, op):
+    x, *rest = operands(op, rng)
+    result, pull_back = oracle.vjp(op, x, *rest)
+    cotangents = normal(rng, 3, *result.shape)
+
+    def rows(x, cotangents):
+        return jax.vmap(jax.vjp(lambda x: kernels.op(op)(x, *rest), x)[1])(cotangents)
+
+    expected = np.stack([next(iter(pull_back(y).values())) for y in cotangents])
+    assert_gradients_close(kernels.jit(rows, x, cotangents), expected)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_grad_without_jit_and_through_checkpoint(host, rng, op):
+    args = operands(op, rng)
+    for function in (host.op(op), jax.checkpoint(host.op(op))):
+        actual = jax.grad(squares(function), (0, 1))(*args)
+        assert_gradients_close(actual, squares_gradients(op, *args)[:2])
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_other_derivatives_name_the_way_out(host, rng, op):
+    x, *rest = operands(op, rng, batch=1)
+
+    def derivatives(name):
+        loss = squares(lambda x: getattr(voltur, op)(x, *rest, implementation=name))
+        yield lambda x: jax.jvp(loss, (x,), (x,))
+        yield lambda x: jax.linearize(loss, x)[1](x)
+        yield jax.jacfwd(loss)
+        yield jax.grad(lambda x: jax.grad(loss)(x).sum())
+        yield lambda x: jax.jvp(jax.grad(loss), (x,), (x,))
+
+    for ours, reference in zip(derivatives(host.name), derivatives("xla"), strict=True):
+        for function in (ours, jax.jit(ours)):
+            with pytest.raises(voltur.Unsupported, match='implementation="xla"'):
+                function(x)
+        assert jax.jit(reference).lower(x)
 
 
 def test_a_second_process_runs_from_the_compilation_cache(kernels, tmp_path):

@@ -12,6 +12,11 @@ using plan::kWarpSize;
 struct Registers {
   float* c;
   const uint32_t *a, *b;
+  bool bfloat;
+
+  float element(const uint32_t* words, int i) const {
+    return bfloat ? bit_cast<float>(words[i / 2] >> i % 2 * 16 << 16) : half_of(words, i);
+  }
 };
 
 struct Position {
@@ -68,10 +73,10 @@ void multiply(void* const* operands) {
   for (int lane = 0; lane < kWarpSize; ++lane) {
     const Registers& registers = *static_cast<Registers*>(operands[lane]);
     for (int i = 0; i < Shape::kA; ++i) {
-      a[Shape::a(lane, i).row][Shape::a(lane, i).column] = half_of(registers.a, i);
+      a[Shape::a(lane, i).row][Shape::a(lane, i).column] = registers.element(registers.a, i);
     }
     for (int i = 0; i < Shape::kB; ++i) {
-      b[Shape::b(lane, i).row][Shape::b(lane, i).column] = half_of(registers.b, i);
+      b[Shape::b(lane, i).row][Shape::b(lane, i).column] = registers.element(registers.b, i);
     }
   }
   for (int lane = 0; lane < kWarpSize; ++lane) {
@@ -117,11 +122,11 @@ const char* wmma_matrix(uint32_t offset, uint32_t pitch_bytes, uint32_t row_byte
 
 }  // namespace
 
-void mma(Mma shape, float* c, const uint32_t* a, const uint32_t* b) {
+void mma(Mma shape, float* c, const uint32_t* a, const uint32_t* b, bool bfloat) {
   static constexpr Collective kShapes[] = {multiply<Ampere<8>>, multiply<Ampere<16>>,
                                            multiply<Volta<false>>, multiply<Volta<true>>,
                                            multiply<Wmma>};
-  Registers registers{c, a, b};
+  Registers registers{c, a, b, bfloat};
   warp_collective(kShapes[static_cast<int>(shape)], &registers);
 }
 

@@ -1,6 +1,8 @@
 // The twin of ffi/cuda/arch/tensor_ptx.cuh, with the layouts that the PTX manual gives.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/common/types.h"
 
 namespace voltur {
@@ -13,7 +15,7 @@ namespace host {
 
 enum class Mma { k16x8x8, k16x8x16, k8x8x4Column, k8x8x4Row, kWmma };
 
-void mma(Mma shape, float* c, const uint32_t* a, const uint32_t* b);
+void mma(Mma shape, float* c, const uint32_t* a, const uint32_t* b, bool bfloat = false);
 void load_matrices(uint32_t* words, int count, bool transpose, uint32_t offset);
 // `along_depth`: memory is contiguous along the dimension that the product sums over.
 WmmaOperand wmma_load(uint32_t offset, uint32_t pitch, bool along_depth);
@@ -27,12 +29,14 @@ Words<kCount> load_matrices(uint32_t offset) {
   return result;
 }
 
-inline void mma_16x8x8(float (&c)[4], const uint32_t (&a)[2], uint32_t b) {
-  host::mma(host::Mma::k16x8x8, c, a, &b);
+template <class T>
+void mma_16x8x8(float (&c)[4], const uint32_t (&a)[2], uint32_t b) {
+  host::mma(host::Mma::k16x8x8, c, a, &b, std::is_same_v<T, BFloat>);
 }
 
-inline void mma_16x8x16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-  host::mma(host::Mma::k16x8x16, c, a, b);
+template <class T>
+void mma_16x8x16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  host::mma(host::Mma::k16x8x16, c, a, b, std::is_same_v<T, BFloat>);
 }
 
 template <bool kRowOfB>

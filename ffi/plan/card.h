@@ -22,6 +22,11 @@ constexpr Card planned_card(Architecture architecture) {
   return {99 << 10, 82, 6 << 20};
 }
 
+// Without it, bfloat16 reaches the tensor cores as float16 times a power of two.
+constexpr bool has_bfloat16(Architecture architecture) {
+  return architecture == Architecture::kSm80;
+}
+
 // Every grid is one-dimensional, because y and z stop at 65,535.
 struct Launch {
   int64_t blocks;

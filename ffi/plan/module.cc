@@ -1,8 +1,9 @@
 // voltur._plan: the planners for Python, so that it pads and refuses by the launchers' own rules.
 // A refusal arrives as ValueError.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/vector.h>
 
-#include "plan/attention.h"
+#include "plan/bias_gradient.h"
 #include "plan/convention.h"
 #include "plan/norm.h"
 #include "plan/projection.h"
@@ -13,6 +14,7 @@ using namespace voltur::plan;
 
 NB_MODULE(_plan, m) {
   m.attr("CALLING_CONVENTION") = kCallingConvention;
+  m.attr("MAX_AXIS") = kMaxAxis;
   m.attr("VERSION") = VOLTUR_VERSION;
 
   nb::class_<Launch>(m, "Launch")
@@ -21,30 +23,37 @@ NB_MODULE(_plan, m) {
       .def_ro("shared_bytes", &Launch::shared_bytes);
 
   m.def("shared_limit", [](int sm) { return planned_card(Architecture{sm}).shared_bytes; });
+  m.def("has_bfloat16", [](int sm) { return has_bfloat16(Architecture{sm}); });
   m.def("stored_head_dim", stored_head_dim);
   m.def("stored_bias_keys", stored_bias_keys);
   m.def("stored_channels", stored_channels);
+  m.def("fills_a_tile", fills_a_tile);
 
-  m.def(
-      "attention",
-      [](int sm, int64_t batch, int64_t heads, int64_t queries, int64_t keys, int64_t key_dim,
-         int64_t value_dim, float scale, bool has_bias, bool bias_is_aligned,
-         bool bias_varies_by_batch, bool mask_varies_by_query) {
-        return plan_attention(Architecture{sm},
-                              {1, batch, heads, queries, keys, key_dim, value_dim, scale, has_bias,
-                               bias_is_aligned, bias_varies_by_batch, mask_varies_by_query})
-            .launch;
-      },
-      "sm"_a, "batch"_a, "heads"_a, "queries"_a, "keys"_a, "key_dim"_a, "value_dim"_a,
-      "scale"_a = 1.0f, "has_bias"_a = false, "bias_is_aligned"_a = false,
-      "bias_varies_by_batch"_a = false, "mask_varies_by_query"_a = false);
-  m.def("norm", [](int64_t rows, int64_t width, int element_bytes) {
-    return plan_norm(1, rows, width, element_bytes).launch;
+  nb::class_<AttentionProblem>(m, "Attention")
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, float, bool, bool, bool, bool, bool>(),
+           "groups"_a, "batch"_a, "heads"_a, "key_heads"_a, "queries"_a, "keys"_a, "key_dim"_a, "value_dim"_a,
+           "scale"_a = 1.0f, "is_capped"_a = false, "has_bias"_a = false, "bias_is_aligned"_a = false,
+           "bias_varies_by_batch"_a = false, "mask_varies_by_query"_a = false)
+      .def("launches",
+           [](const AttentionProblem& problem, int sm, bool backward) {
+             const auto launch = [&](Pass pass) { return plan_attention(Architecture{sm}, pass, problem).launch; };
+             return backward ? std::vector{launch(Pass::kByQueries), launch(Pass::kByKeys)}
+                             : std::vector{launch(Pass::kForward)};
+           })
+      .def("bias_gradient_splits",
+           [](const AttentionProblem& problem, bool by_batch, bool by_head, bool by_query) {
+             return plan_bias_gradient(problem, by_batch, by_head, by_query).splits;
+           });
+  m.def("norm", [](int64_t rows, int64_t width, int element_bytes, bool backward) {
+    return (backward ? plan_norm_backward(1, rows, width, element_bytes) : plan_norm(1, rows, width, element_bytes)).launch;
   });
-  m.def("gated", [](int sm, int64_t rows, int64_t depth, int64_t channels) {
-    const Architecture architecture{sm};
-    return plan_gated(architecture, planned_card(architecture).multiprocessors, 1, rows, depth,
-                      channels)
-        .launch;
+  const auto gated = [](int sm, int64_t rows, int64_t depth, int64_t channels, bool backward) {
+    return plan_gated(Architecture{sm}, backward, kMostMultiprocessors, 1, rows, depth, channels);
+  };
+  m.def("gated", [=](int sm, int64_t rows, int64_t depth, int64_t channels, bool backward) {
+    return gated(sm, rows, depth, channels, backward).launch;
+  });
+  m.def("gated_partial_sums", [=](int sm, int64_t rows, int64_t depth, int64_t channels) {
+    return gated(sm, rows, depth, channels, true).row_blocks;
   });
 }

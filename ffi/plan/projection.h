@@ -20,6 +20,7 @@ struct ProjectionTiles {
   int row_passes;       // over one tile of x; more of them need fewer registers for the sums
   int resident_blocks;  // on one multiprocessor; this caps the registers
   int padding;          // halves after each shared row, where the tile cannot swizzle
+  int results = 1;      // matrices whose sums go on to shared memory
 
   constexpr int rows() const { return warp_rows * row_warps * row_passes; }
   constexpr int channels() const { return warp_channels * channel_warps; }
@@ -28,10 +29,10 @@ struct ProjectionTiles {
   constexpr int x_depth() const { return stationary ? kStationaryDepth : kDepthStep; }
 
   // Shared memory: two stages of x; the weights or the results; and float32 tables of the biases,
-  // and of two stages of a factor per row.
+  // and of two stages of a RowFactors per row.
   constexpr int tile_bytes(int rows, int columns) const { return rows * (columns + padding) * 2; }
   constexpr int result_bytes() const {
-    return std::max(tile_bytes(rows(), channels()), tile_bytes(channels(), rows()));
+    return results * std::max(tile_bytes(rows(), channels()), tile_bytes(channels(), rows()));
   }
   constexpr int weight_offset() const { return 2 * tile_bytes(rows(), x_depth()); }
   constexpr int bias_offset() const {
@@ -39,14 +40,17 @@ struct ProjectionTiles {
     return weight_offset() + std::max((stationary ? 1 : 2) * weights, result_bytes());
   }
   constexpr int factor_offset() const { return bias_offset() + matrices * channels() * 4; }
-  constexpr int shared_bytes() const { return factor_offset() + 2 * rows() * 4; }
+  constexpr int shared_bytes() const { return factor_offset() + 2 * rows() * 8; }
 };
 
-constexpr ProjectionTiles gated_tiles(Architecture architecture, bool stationary) {
-  const int padding = architecture == Architecture::kSm70 ? 8 : 0;
+constexpr ProjectionTiles gated_tiles(Architecture architecture, bool stationary, bool backward) {
+  const bool volta = architecture == Architecture::kSm70;
+  const int padding = volta ? 8 : 0;
+  if (backward && stationary) return {true, 2, 16, 16, 1, 4, 2, volta ? 2 : 3, padding, 2};
+  if (backward) return {false, 2, 32, 32, 2, 2, 1, 2, padding, 2};
   if (!stationary) return {false, 2, 64, 32, 2, 2, 1, 2, padding};
   // A wmma operand takes twice the registers on Volta.
-  if (architecture == Architecture::kSm70) return {true, 2, 16, 16, 1, 4, 4, 2, padding};
+  if (volta) return {true, 2, 16, 16, 1, 4, 4, 2, padding};
   // A T4 has the shared memory for one block, which must bring all the warps.
   if (architecture == Architecture::kSm75) return {true, 2, 16, 16, 1, 8, 4, 2, padding};
   return {true, 2, 64, 16, 1, 4, 1, 3, padding};
@@ -61,18 +65,22 @@ struct ProjectionPlan {
   Launch launch;
 };
 
-inline ProjectionPlan plan_gated(Architecture architecture, int multiprocessors, int64_t groups,
-                                 int64_t rows, int64_t depth, int64_t channels) {
+// The backward pass leaves a partial sum of the biases' gradients for each row block. Python makes
+// room for those of a GPU this large, and the rest are zeros.
+constexpr int kMostMultiprocessors = 256;
+
+inline ProjectionPlan plan_gated(Architecture architecture, bool backward, int multiprocessors,
+                                 int64_t groups, int64_t rows, int64_t depth, int64_t channels) {
   require_within("the number of rows", rows, kMaxAxis);
   require_within("the input width", depth, kMaxAxis);
   require_within("the output width", channels, kMaxAxis);
-  const ProjectionTiles tiles = gated_tiles(architecture, depth <= kStationaryDepth);
+  const ProjectionTiles tiles = gated_tiles(architecture, depth <= kStationaryDepth, backward);
   const int64_t columns = groups * divide_up(channels, tiles.channels());
   int64_t row_blocks = divide_up(rows, tiles.rows());
   if (tiles.stationary) {
     // Loading the weights is costly, so start no more blocks than the GPU runs at once.
-    row_blocks =
-        std::clamp<int64_t>(multiprocessors * tiles.resident_blocks / columns, 1, row_blocks);
+    const int at_once = std::min(multiprocessors, kMostMultiprocessors) * tiles.resident_blocks;
+    row_blocks = std::clamp<int64_t>(at_once / columns, 1, row_blocks);
   }
   return {tiles.stationary, static_cast<int>(row_blocks),
           checked({columns * row_blocks, tiles.threads(), tiles.shared_bytes()})};

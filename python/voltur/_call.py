@@ -1,98 +1,156 @@
-"""The way from an op to its handler, and the JAX transforms that every op gets on it."""
+"""The way from an op to its kernels, and the JAX transforms that every op gets on it.
+
+Outermost first: the guard against forward mode, `custom_vjp`, the choice of platform, `vmap`,
+sharding, and then the op's own code, which sees one instance on one device.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
-from voltur import _dispatch, _plan
+from voltur import _batching, _dispatch, _guards, _plan, _sharding
+from voltur._batching import Arrays
 from voltur._loader import Library
-
-Operands = tuple[Any, ...]  # arrays, and None for those that are absent
+from voltur._sharding import Axes
 
 
 class Op(Protocol):
-    """An op's static arguments, hashable, and its two ways of running on validated operands."""
+    """An op's static arguments, hashable, and its ways of running on validated operands."""
 
     @property
     def name(self) -> str: ...
 
-    def reference(self, operands: Operands) -> Any: ...
+    @property
+    def recording(self) -> "Op | None":
+        """The op whose results `backward` needs, if any. They start with this op's."""
 
-    def plan(self, operands: Operands, sm: int) -> _plan.Launch:
+    def reference(self, operands: Arrays) -> Arrays: ...
+
+    def plan(self, operands: Arrays, sm: int, backward: bool) -> Sequence[_plan.Launch]:
         """Raises Unsupported or ValueError if the kernels cannot take these operands."""
 
-    def kernel(self, operands: Operands, library: Library) -> Any: ...
+    def axes(self, operands: Arrays) -> tuple[Sequence[Axes], Sequence[Axes]]:
+        """Those of the operands and of the results."""
+
+    def forward(self, library: Library, operands: Arrays) -> Arrays: ...
+
+    def backward(
+        self,
+        library: Library,
+        operands: Arrays,
+        recorded: Arrays,
+        cotangents: Arrays,
+        wanted: Sequence[bool],
+    ) -> Arrays:
+        """The operands' gradients. Those that are not wanted may be None."""
 
 
-def run(op: Op, implementation: str | None, operands: Operands) -> Any:
+def run(op: Op, implementation: str | None, operands: Arrays) -> Arrays:
     name = _dispatch.requested(implementation)
+    library = None
     if any(x is not None and x.size == 0 for x in operands):
-        _dispatch.choose(op.name, name)
-        return _reference(op, operands)  # which has nothing to compute
-    library = _dispatch.choose(op.name, name, functools.partial(op.plan, operands))
+        _dispatch.choose(op.name, name)  # the reference has nothing to compute
+    else:
+        library = _dispatch.choose(op.name, name, lambda sm: op.plan(operands, sm, False))
     if library is None:
-        return _reference(op, operands)
-    return _kernel(op, library, name, operands)
+        return tuple(_reference(op, operands))
+    return tuple(_kernels(_Route(op, library, name), operands))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _reference(op: Op, operands: Operands) -> Any:
+def _reference(op: Op, operands: Arrays) -> Arrays:
     return op.reference(operands)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _kernel(op: Op, library: Library, name: str | None, operands: Operands) -> Any:
-    @jax.custom_jvp
-    def call(operands: Operands) -> Any:
-        kernel = functools.partial(op.kernel, library=library)
-        if name is not None:
-            return kernel(operands)
+@dataclass(frozen=True)
+class _Route:
+    op: Op
+    library: Library
+    name: str | None  # the implementation that was asked for
+
+    def launch(
+        self,
+        kernel: Callable[[Arrays], Arrays],
+        reference: Callable[[Arrays], Arrays],
+        axes: tuple[Sequence[Axes], Sequence[Axes]],
+        arrays: Arrays,
+    ) -> Arrays:
+        local = _sharding.partitioned(_batching.per_group(kernel), *axes, self.library)
+        call = _batching.grouped(local)
+        arrays = _guards.first_order_only(self.op.name, arrays)
+        if self.name is not None:
+            return call(arrays)
         # A process with a GPU may still place a computation on the CPU.
-        return jax.lax.platform_dependent(operands, cuda=kernel, default=op.reference)
+        return tuple(jax.lax.platform_dependent(arrays, cuda=call, default=reference))
 
-    @call.defjvp
-    def differentiate(primals: tuple[Operands], tangents: tuple[Operands]) -> Any:
-        reason = 'the kernels have no derivative; implementation="xla" has'
-        _dispatch.fall_back(op.name, name, reason)
-        return jax.jvp(op.reference, primals, tangents)
+    def forward(self, op: Op, operands: Arrays) -> Arrays:
+        kernel = functools.partial(op.forward, self.library)
+        return self.launch(kernel, op.reference, op.axes(operands), operands)
 
-    return call(operands)
+    def backward(
+        self, operands: Arrays, recorded: Arrays, cotangents: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        op, first, second = self.op, len(operands), len(operands) + len(recorded)
+
+        def only_wanted(gradients: Arrays) -> Arrays:
+            return tuple(x if want else None for x, want in zip(gradients, wanted, strict=True))
+
+        def kernel(arrays: Arrays) -> Arrays:
+            parts = arrays[:first], arrays[first:second], arrays[second:]
+            return only_wanted(op.backward(self.library, *parts, wanted))
+
+        def reference(arrays: Arrays) -> Arrays:
+            return only_wanted(jax.vjp(op.reference, arrays[:first])[1](arrays[second:])[0])
+
+        operand_axes, result_axes = op.axes(operands)
+        recorded_axes = op.recording.axes(operands)[1] if op.recording else ()
+        axes = ((*operand_axes, *recorded_axes, *result_axes), operand_axes)
+        gradients = self.launch(kernel, reference, axes, (*operands, *recorded, *cotangents))
+        return tuple(map(_sharding.sharded_like, gradients, operands))
 
 
-def call_handler(
-    library: Library,
-    handler: str,
-    operands: Operands,
-    results: Sequence[jax.ShapeDtypeStruct],
-    **attributes: Any,
-) -> list[jax.Array]:
-    """Calls a handler. Its arrays have a leading group axis, which is added here to carry vmap."""
+@jax.tree_util.register_static
+class _Wanted(tuple[bool, ...]):
+    """Which operands are being differentiated."""
 
-    @jax.custom_batching.custom_vmap
-    def call(*grouped: Any) -> list[jax.Array]:
-        groups = max(x.shape[0] for x in grouped if x is not None)
-        types = [jax.ShapeDtypeStruct((groups, *r.shape), r.dtype) for r in results]
-        arrays = [jnp.zeros((0,), jnp.float32) if x is None else x for x in grouped]
-        return list(jax.ffi.ffi_call(library.target(handler), types)(*arrays, **attributes))
 
-    @call.def_vmap
-    def fold(size: int, mapped: Sequence[Any], *grouped: Any) -> tuple[list[jax.Array], list[bool]]:
-        stacked = jax.tree.map(lambda x, has: x if has else x[None], grouped, tuple(mapped))
-        groups = max(x.shape[1] for x in stacked if x is not None)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(route: _Route, operands: Arrays) -> Arrays:
+    return route.forward(route.op, operands)
 
-        def merge(x: jax.Array) -> jax.Array:
-            if x.shape[:2] == (1, 1):
-                return x[0]  # shared by all, and read with a stride of zero
-            rest = x.shape[2:]
-            return jnp.broadcast_to(x, (size, groups, *rest)).reshape(size * groups, *rest)
 
-        if size == 0:
-            outputs = [jnp.zeros((0, *r.shape), r.dtype) for r in results]
-        else:
-            outputs = call(*jax.tree.map(merge, stacked))
-        return [y.reshape(size, groups, *y.shape[1:]) for y in outputs], [True] * len(outputs)
+def _record(route: _Route, primals: Any) -> tuple[Arrays, Any]:
+    op, operands = route.op, tuple(x and x.value for x in primals)
+    wanted = _Wanted(
+        x is not None and x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating)
+        for x in primals
+    )
+    _dispatch.choose(op.name, route.library.name, lambda sm: op.plan(operands, sm, True))
+    results = route.forward(op.recording or op, operands)
+    count = len(op.axes(operands)[1])
+    return results[:count], (operands, results if op.recording else (), wanted)
 
-    return [y[0] for y in call(*jax.tree.map(lambda x: x[None], operands))]
+
+def _pull_back(route: _Route, saved: Any, cotangents: Arrays) -> tuple[Arrays]:
+    operands, recorded, wanted = saved
+    if not any(wanted) or all(isinstance(x, SymbolicZero) for x in cotangents):
+        return ((None,) * len(operands),)
+    cotangents = tuple(
+        jax.interpreters.ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x
+        for x in cotangents
+    )
+    return (route.backward(operands, recorded, cotangents, wanted),)
+
+
+_differentiable.defvjp(_record, _pull_back, symbolic_zeros=True)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _kernels(route: _Route, operands: Arrays) -> Arrays:
+    operands = _guards.reverse_mode_only(route.op.name, _sharding.varying_alike(operands))
+    return tuple(_differentiable(route, operands))

@@ -17,8 +17,8 @@ LIBRARIES = {
 GPU_LIBRARIES = {name: library for name, library in LIBRARIES.items() if not library.host}
 IMPLEMENTATIONS = ("xla", *LIBRARIES)
 
-# Gives the launch that a library would make, or raises Unsupported or ValueError with the reason.
-Planner = Callable[[int], _plan.Launch]
+# Gives the launches that a library would make, or raises Unsupported or ValueError with the reason.
+Planner = Callable[[int], Sequence[_plan.Launch]]
 
 _warned: set[str] = set()
 _warned_lock = threading.Lock()
@@ -48,7 +48,7 @@ def _check_devices(library: Library) -> None:
 
 def _check_plan(library: Library, planner: Planner) -> None:
     try:
-        needed = planner(library.sm).shared_bytes
+        needed = max(launch.shared_bytes for launch in planner(library.sm))
     except ValueError as refusal:
         raise Unsupported(str(refusal)) from None
     limit = None if library.host else _devices.shared_memory_limit()

@@ -12,7 +12,10 @@ import jax
 from voltur import _plan
 from voltur._errors import Unsupported
 
-HANDLERS = ("attention", "norm", "gated_dual_proj")
+HANDLERS = (
+    *("attention", "attention_backward", "attention_bias_gradient", "attention_rescale"),
+    *("gated_dual_proj", "gated_dual_proj_backward", "norm", "norm_backward"),
+)
 
 _lock = threading.Lock()
 _registered: set["Library"] = set()

@@ -1,4 +1,5 @@
 CALLING_CONVENTION: int
+MAX_AXIS: int
 VERSION: str
 
 class Launch:
@@ -9,23 +10,33 @@ class Launch:
     @property
     def shared_bytes(self) -> int: ...
 
+class Attention:
+    def __init__(
+        self,
+        groups: int,
+        batch: int,
+        heads: int,
+        key_heads: int,
+        queries: int,
+        keys: int,
+        key_dim: int,
+        value_dim: int,
+        scale: float = 1.0,
+        is_capped: bool = False,
+        has_bias: bool = False,
+        bias_is_aligned: bool = False,
+        bias_varies_by_batch: bool = False,
+        mask_varies_by_query: bool = False,
+    ) -> None: ...
+    def launches(self, sm: int, backward: bool, /) -> list[Launch]: ...
+    def bias_gradient_splits(self, by_batch: bool, by_head: bool, by_query: bool, /) -> int: ...
+
 def shared_limit(sm: int, /) -> int: ...
+def has_bfloat16(sm: int, /) -> bool: ...
 def stored_head_dim(head_dim: int, /) -> int: ...
 def stored_bias_keys(keys: int, bias_elements: int, query_elements: int, /) -> int: ...
 def stored_channels(channels: int, /) -> int: ...
-def attention(
-    sm: int,
-    batch: int,
-    heads: int,
-    queries: int,
-    keys: int,
-    key_dim: int,
-    value_dim: int,
-    scale: float = 1.0,
-    has_bias: bool = False,
-    bias_is_aligned: bool = False,
-    bias_varies_by_batch: bool = False,
-    mask_varies_by_query: bool = False,
-) -> Launch: ...
-def norm(rows: int, width: int, element_bytes: int, /) -> Launch: ...
-def gated(sm: int, rows: int, depth: int, channels: int, /) -> Launch: ...
+def fills_a_tile(queries: int, keys: int, /) -> bool: ...
+def norm(rows: int, width: int, element_bytes: int, backward: bool, /) -> Launch: ...
+def gated(sm: int, rows: int, depth: int, channels: int, backward: bool, /) -> Launch: ...
+def gated_partial_sums(sm: int, rows: int, depth: int, channels: int, /) -> int: ...

@@ -81,7 +81,7 @@ def _select(
     return functools.partial(kernel, implementation=name)
 
 
-def _require(dtype: DTypeLike, dtypes: tuple[str, ...] = ("float16",)) -> None:
+def _require(dtype: DTypeLike, dtypes: tuple[str, ...] = _checks.HALVES) -> None:
     _checks.require_dtype("the model", jax.ShapeDtypeStruct((), jnp.dtype(dtype)), dtypes)
 
 
@@ -99,7 +99,7 @@ def attention(
 
     def check(sm: int) -> None:
         _require(dtype)
-        _plan.attention(sm, 1, 1, 1, 1, key_dim, value_dim)
+        _plan.Attention(1, 1, 1, 1, 1, 1, key_dim, value_dim).launches(sm, False)
 
     def kernel(
         q: jax.Array,

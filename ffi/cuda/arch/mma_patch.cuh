@@ -24,7 +24,7 @@ class PatchLayout {
   }
 
   // Rounds a patch into the first 16 rows of a tile.
-  template <class Tile>
+  template <class T, class Tile>
   VOLTUR_DEVICE void store(const Patch& patch, const Tile& tile, uint32_t warp_column,
                            int first_column) const {
     const uint32_t lane = unhoisted(thread_index()) % kWarpSize;
@@ -32,7 +32,7 @@ class PatchLayout {
     for (int s = 0; s < 8; s += 2) {
       shared_store(
           tile.at(lane / 4, warp_column + lane % 4 * 2, s / 2 % 2 * 8, first_column + s / 4 * 8),
-          pack_halves(patch.slot[s], patch.slot[s + 1]));
+          pack<T>(patch.slot[s], patch.slot[s + 1]));
     }
   }
 };
@@ -51,7 +51,7 @@ VOLTUR_DEVICE Chunk load_patch(const Tile& tile, int row, uint32_t warp_column, 
 
 using PatchOperand = Chunk;
 
-template <bool kTransposed>
+template <class T, bool kTransposed>
 VOLTUR_DEVICE void multiply_patches(Patch& sum, const PatchOperand& left,
                                     const PatchOperand& right) {
 #pragma unroll
@@ -59,7 +59,7 @@ VOLTUR_DEVICE void multiply_patches(Patch& sum, const PatchOperand& left,
     float c[4];
 #pragma unroll
     for (int s = 0; s < 4; ++s) c[s] = sum.slot[4 * half + s];
-    multiply_16x8x16(c, left.word, {right.word[2 * half], right.word[2 * half + 1]});
+    multiply_16x8x16<T>(c, left.word, {right.word[2 * half], right.word[2 * half + 1]});
 #pragma unroll
     for (int s = 0; s < 4; ++s) sum.slot[4 * half + s] = c[s];
   }

@@ -26,7 +26,7 @@ struct Sums {
 template <int kRows, int kColumns>
 using Scores = Sums<kRows, kColumns>;
 
-// A warp's float16 left operand.
+// A warp's left operand, of the 16-bit type of the tile that it multiplies.
 template <int kRows, int kDepth>
 struct Operand {
   uint32_t pair[kRows / 8][kDepth / 8];
@@ -57,27 +57,42 @@ VOLTUR_DEVICE Operand<kRows, kDepth> load_operand(const Tile& tile, int first_co
   return operand;
 }
 
-// Reads a float16 tile into the layout of scores.
-template <int kRows, int kColumns, class Tile>
-VOLTUR_DEVICE Packed<Scores<kRows, kColumns>> load_scores(const Tile& tile) {
-  return bit_cast<Packed<Scores<kRows, kColumns>>>(load_operand<kRows, kColumns>(tile));
+// Reads the rows from `row` on, a multiple of kRows, of a 16-bit tile or of its transpose.
+template <int kRows, int kColumns, bool kTransposed, class Tile>
+VOLTUR_DEVICE auto load_scores(const Tile& tile, uint32_t row) {
+  using Result = Packed<Scores<kRows, kColumns>, typename Tile::Element>;
+  if constexpr (kTransposed) {
+    const uint32_t lane = lane_index();
+    Result scores;
+#pragma unroll
+    for (int n = 0; n < kRows * kColumns / 256; ++n) {
+      const int i = n % (kRows / 16) * 2, j = n / (kRows / 16) * 2;
+      const auto squares =
+          load_matrices<4, true>(tile.at(lane % 8 + lane / 16 * 8, row + (lane & 8), 8 * j, 8 * i));
+#pragma unroll
+      for (int s = 0; s < 4; ++s) scores.pair[i + s % 2][j + s / 2] = squares.word[s];
+    }
+    return scores;
+  } else {
+    return bit_cast<Result>(load_operand<kRows, kColumns>(tile.from_row(row)));
+  }
 }
 
-template <int kRows, int kColumns>
+template <class T, int kRows, int kColumns>
 VOLTUR_DEVICE Operand<kRows, kColumns> to_operand(const Scores<kRows, kColumns>& scores) {
   Operand<kRows, kColumns> operand;
 #pragma unroll
   for (int i = 0; i < kRows / 8; ++i) {
 #pragma unroll
     for (int j = 0; j < kColumns / 8; ++j) {
-      operand.pair[i][j] = pack_halves(scores.at[i][2 * j], scores.at[i][2 * j + 1]);
+      operand.pair[i][j] = pack<T>(scores.at[i][2 * j], scores.at[i][2 * j + 1]);
     }
   }
   return operand;
 }
 
 // Adds the product of the operand's squares from `depth` on with `right` to one column of squares.
-template <int kRows, int kColumns, int kDepth, int kSquares>
+template <class T, int kRows, int kColumns, int kDepth, int kSquares>
 VOLTUR_DEVICE void multiply_squares(Sums<kRows, kColumns>& sums, int column,
                                     const Operand<kRows, kDepth>& left, int depth,
                                     const uint32_t (&right)[kSquares]) {
@@ -88,9 +103,9 @@ VOLTUR_DEVICE void multiply_squares(Sums<kRows, kColumns>& sums, int column,
 #pragma unroll
     for (int s = 0; s < 4; ++s) c[s] = sums.at[i + s / 2][2 * column + s % 2];
     if constexpr (kSquares == 1) {
-      mma_16x8x8(c, {a[i][depth], a[i + 1][depth]}, right[0]);
+      mma_16x8x8<T>(c, {a[i][depth], a[i + 1][depth]}, right[0]);
     } else {
-      multiply_16x8x16(c, {a[i][depth], a[i + 1][depth], a[i][depth + 1], a[i + 1][depth + 1]},
+      multiply_16x8x16<T>(c, {a[i][depth], a[i + 1][depth], a[i][depth + 1], a[i + 1][depth + 1]},
                        right);
     }
 #pragma unroll
@@ -103,12 +118,13 @@ template <int kRows, int kColumns, int kDepth, class Tile>
 VOLTUR_DEVICE void multiply_transposed(Scores<kRows, kColumns>& scores,
                                        const Operand<kRows, kDepth>& left, const Tile& tile,
                                        int first_column = 0) {
+  using T = typename Tile::Element;
   const uint32_t lane = lane_index();
   if constexpr (kDepth == 8) {
     static_assert(kColumns == 32);
     const auto right = load_matrices<4, false>(tile.at(lane, 0, 0, first_column));
 #pragma unroll
-    for (int j = 0; j < 4; ++j) multiply_squares(scores, j, left, 0, {right.word[j]});
+    for (int j = 0; j < 4; ++j) multiply_squares<T>(scores, j, left, 0, {right.word[j]});
   } else {
 #pragma unroll
     for (int k = 0; k < kDepth / 8; k += 2) {
@@ -116,8 +132,8 @@ VOLTUR_DEVICE void multiply_transposed(Scores<kRows, kColumns>& scores,
       for (int j = 0; j < kColumns / 8; j += 2) {
         const auto right = load_matrices<4, false>(
             tile.at(lane % 8 + lane / 16 * 8, lane & 8, 8 * j, first_column + 8 * k));
-        multiply_squares(scores, j, left, k, {right.word[0], right.word[1]});
-        multiply_squares(scores, j + 1, left, k, {right.word[2], right.word[3]});
+        multiply_squares<T>(scores, j, left, k, {right.word[0], right.word[1]});
+        multiply_squares<T>(scores, j + 1, left, k, {right.word[2], right.word[3]});
       }
     }
   }
@@ -127,20 +143,21 @@ VOLTUR_DEVICE void multiply_transposed(Scores<kRows, kColumns>& scores,
 template <int kRows, int kColumns, int kDepth, class Tile>
 VOLTUR_DEVICE void multiply(Sums<kRows, kColumns>& sums, const Operand<kRows, kDepth>& left,
                             const Tile& tile) {
+  using T = typename Tile::Element;
   const uint32_t lane = lane_index();
   if constexpr (kColumns == 8) {
     static_assert(kDepth == 32);
     const auto right = load_matrices<4, true>(tile.at(lane, 0));
-    multiply_squares(sums, 0, left, 0, {right.word[0], right.word[1]});
-    multiply_squares(sums, 0, left, 2, {right.word[2], right.word[3]});
+    multiply_squares<T>(sums, 0, left, 0, {right.word[0], right.word[1]});
+    multiply_squares<T>(sums, 0, left, 2, {right.word[2], right.word[3]});
   } else {
 #pragma unroll
     for (int k = 0; k < kDepth / 8; k += 2) {
 #pragma unroll
       for (int j = 0; j < kColumns / 8; j += 2) {
         const auto right = load_matrices<4, true>(tile.at(lane % 16, lane / 16 * 8, 8 * k, 8 * j));
-        multiply_squares(sums, j, left, k, {right.word[0], right.word[1]});
-        multiply_squares(sums, j + 1, left, k, {right.word[2], right.word[3]});
+        multiply_squares<T>(sums, j, left, k, {right.word[0], right.word[1]});
+        multiply_squares<T>(sums, j + 1, left, k, {right.word[2], right.word[3]});
       }
     }
   }

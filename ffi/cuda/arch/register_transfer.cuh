@@ -5,6 +5,8 @@
 
 namespace voltur {
 
+constexpr bool kCopiesAreAsync = false;
+
 class ChunkTransfer {
  public:
   VOLTUR_DEVICE void fetch(uint32_t, const void* source, bool valid) {

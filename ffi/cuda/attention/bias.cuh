@@ -1,175 +1,179 @@
-// The ways in which a block brings its bias tile through shared memory: one per plan::BiasPath.
+// The ways in which a block brings its bias through shared memory: one per plan::BiasPath.
 //
-// fetch() and land() are the halves of copying the next tile to `offset`. logits() gives a warp's
-// masked logits, calling multiply(scores) to add the products of its queries and keys, and gain()
-// is the factor that takes logits to base-2 exponents.
+// fetch() and land() are the halves of copying the next step's to `offset`. terms() gives what a
+// warp adds to its scaled products, with -inf in the hidden columns.
 #pragma once
 
-#include "cuda/attention/key_mask.cuh"
+#include "cuda/attention/visibility.cuh"
 
 namespace voltur {
 
 using plan::BiasPath;
+using plan::Pass;
 
-template <class Scores>
-VOLTUR_DEVICE void scale_and_add(Scores& scores, float scale, const Scores& bias) {
-#pragma unroll
-  for (int i = 0; i < Scores::kLaneRows; ++i) {
-#pragma unroll
-    for (int j = 0; j < Scores::kLaneColumns; ++j) {
-      scores.at[i][j] = fmaf(scores.at[i][j], scale, bias.at[i][j]);
-    }
-  }
-}
+// Where a warp's walk starts.
+struct BiasOrigin {
+  Head head;
+  int row, column;  // of the block
+  uint32_t warp, warp_row;
+  int columns;  // that the warp will look at
+};
 
-// kAligned: the tile stays float16.
+// kAligned: the tile keeps its type, and has queries as its rows in every pass.
 template <class Config, BiasPath kPath = Config::kTiles.bias>
 class Bias {
   static constexpr plan::AttentionTiles kTiles = Config::kTiles;
-  static constexpr int kWarpQueries = kTiles.warp_queries;
-  using Tile = SwizzledTile<Half, kTiles.queries(), kKeyTile>;
+  static constexpr bool kByKeys = kTiles.pass == Pass::kByKeys;
+  static constexpr int kStep = kTiles.step;
+  using Tile = SwizzledTile<typename Config::Stored, kByKeys ? kStep : kTiles.rows(),
+                            kByKeys ? kTiles.rows() : kStep>;
 
  public:
-  VOLTUR_DEVICE Bias(const AttentionArguments& args, const Head& head, int first_query)
-      : scale_(args.scale),
-        copy_(head.matrix(static_cast<const Half*>(args.bias.data), args.bias_strides, args.queries,
-                          args.keys)
-                  .from(first_query, 0)) {}
+  VOLTUR_DEVICE Bias(const AttentionArguments& args, const BiasOrigin& origin)
+      : warp_row_(origin.warp_row),
+        copy_(Matrix<const Half>{static_cast<const Half*>(args.bias.data) +
+                                     origin.head.offset(args.bias),
+                                 args.bias.row, args.queries, args.keys}
+                  .from(kByKeys ? origin.column : origin.row, kByKeys ? origin.row : origin.column)) {}
 
-  VOLTUR_DEVICE float gain() const { return kLog2E; }
   VOLTUR_DEVICE void fetch(uint32_t offset) { copy_.fetch({offset}); }
 
   VOLTUR_DEVICE void land(uint32_t offset) {
     copy_.land({offset});
-    copy_.move(0, Tile::kColumns);
+    copy_.move(kByKeys ? kStep : 0, kByKeys ? 0 : kStep);
   }
 
-  template <class Scores, class Multiply>
-  VOLTUR_DEVICE Scores logits(uint32_t offset, int row, uint32_t visible, Multiply multiply) const {
-    auto bias = load_scores<kWarpQueries, kKeyTile>(Tile{offset}.from_row(row));
-    hide_keys(bias, visible);  // which also clears whatever the copy left past the last key
-    Scores scores{};
-    multiply(scores);
-    scale_and_add(scores, scale_, bias.unpack());
-    return scores;
+  VOLTUR_DEVICE bool hides_all() const { return false; }
+
+  VOLTUR_DEVICE auto terms(uint32_t offset, uint32_t visible) const {
+    auto bias = load_scores<Config::kTiles.warp_rows, kStep, kByKeys>(Tile{offset}, warp_row_);
+    hide_columns(bias, visible);  // which also clears whatever the copy left past the last one
+    return bias.widen();
   }
 
  private:
-  float scale_;
+  uint32_t warp_row_;
   TileCopy<Tile, kTiles.threads(), Edge::kStale> copy_;
 };
 
 template <class Config>
 class Bias<Config, BiasPath::kNone> {
  public:
-  VOLTUR_DEVICE Bias(const AttentionArguments& args, const Head&, int) : scale_(args.scale) {}
-  VOLTUR_DEVICE float gain() const { return scale_ * kLog2E; }
+  VOLTUR_DEVICE Bias(const AttentionArguments&, const BiasOrigin&) {}
   VOLTUR_DEVICE void fetch(uint32_t) {}
   VOLTUR_DEVICE void land(uint32_t) {}
+  VOLTUR_DEVICE bool hides_all() const { return false; }
 
-  template <class Scores, class Multiply>
-  VOLTUR_DEVICE Scores logits(uint32_t, int, uint32_t visible, Multiply multiply) const {
-    Scores scores{};
-    hide_keys(scores, visible);
-    multiply(scores);
-    return scores;
+  VOLTUR_DEVICE auto terms(uint32_t, uint32_t visible) const {
+    Scores<Config::kTiles.warp_rows, Config::kTiles.step> terms{};
+    hide_columns(terms, visible);
+    return terms;
   }
-
- private:
-  float scale_;
 };
 
-// The bias and a mask per query are merged, an element at a time, into a float32 tile.
+// Each warp merges the bias and a mask per query, an element at a time, into a float32 tile.
 template <class Config>
 class Bias<Config, BiasPath::kGeneral> {
   static constexpr plan::AttentionTiles kTiles = Config::kTiles;
-  static constexpr int kPassRows = kTiles.threads() / kKeyTile;
+  static constexpr bool kByKeys = kTiles.pass == Pass::kByKeys;
+  using Tile = SwizzledTile<float, kTiles.warp_rows, kTiles.step>;
+  using Terms = Scores<Tile::kRows, Tile::kColumns>;
+  // Neighbouring lanes read neighbouring keys.
+  static constexpr int kKeys = kByKeys ? Tile::kRows : Tile::kColumns;
+  static constexpr int kQueries = kByKeys ? Tile::kColumns : Tile::kRows;
+  static constexpr int kPassQueries = kWarpSize / kKeys;
   static constexpr int kBatch = 8;  // loads in flight
-  using Tile = SwizzledTile<float, kTiles.queries(), kKeyTile>;
-  static_assert(kTiles.batch_rows == 1 && Tile::kRows % (kPassRows * kBatch) == 0);
+  static_assert(kTiles.batch_rows == 1 && kQueries % (kPassQueries * kBatch) == 0);
 
  public:
-  VOLTUR_DEVICE Bias(const AttentionArguments& args, const Head& head, int first_query)
-      : args_(args), head_(head), first_query_(first_query) {}
+  VOLTUR_DEVICE Bias(const AttentionArguments& args, const BiasOrigin& origin)
+      : args_(args),
+        head_(origin.head),
+        warp_(origin.warp),
+        row_(origin.row + origin.warp_row),
+        column_(origin.column),
+        end_(origin.column + origin.columns) {}
 
-  VOLTUR_DEVICE float gain() const { return kLog2E; }
   VOLTUR_DEVICE void fetch(uint32_t) {}
 
   VOLTUR_DEVICE void land(uint32_t offset) {
-    const uint32_t column = thread_index() % Tile::kColumns;
-    const int key = first_key_ + column;
-    first_key_ += Tile::kColumns;
-    if (key >= args_.keys) return;  // the key mask overwrites those scores
+    const int column = column_;
+    column_ += Tile::kColumns;
+    if (absent() || column >= end_) return;
+    const uint32_t lane = unhoisted(thread_index()) % kWarpSize, lane_key = lane % kKeys;
+    const int key = std::min<int>((kByKeys ? row_ : column) + lane_key, args_.keys - 1);
+    bool seen = false;
 #pragma unroll 1
-    for (uint32_t row = thread_index() / Tile::kColumns; row < Tile::kRows;
-         row += kPassRows * kBatch) {
-      const int query = first_query_ + row;
+    for (uint32_t first = lane / kKeys; first < kQueries; first += kPassQueries * kBatch) {
+      const int query = (kByKeys ? column : row_) + first;
       uint8_t visible[kBatch];
       float bias[kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) visible[i] = 1;
-      if (args_.mask_strides.row != 0) {
-        gather<uint8_t>(args_.mask, args_.mask_strides, query, key,
-                        [&](int i, uint8_t flag) { visible[i] = flag; });
+      if (args_.mask_per_query) {
+        gather<uint8_t>(args_.mask, query, key, [&](int i, uint8_t flag) { visible[i] = flag; });
       }
       if (args_.bias.data != nullptr) gather_bias(bias, query, key);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        shared_store(Tile{offset}.at(row + i * kPassRows, column),
-                     visible[i] ? bias[i] : -kInfinity);
+        const uint32_t lane_query = first + i * kPassQueries;
+        const float term = visible[i] ? bias[i] : -kInfinity;
+        seen |= term != -kInfinity;
+        shared_store(tile(offset).at(kByKeys ? lane_key : lane_query, kByKeys ? lane_query : lane_key),
+                     term);
       }
     }
+    hides_all_ = !any_lane(seen);
   }
 
-  template <class Scores, class Multiply>
-  VOLTUR_DEVICE Scores logits(uint32_t offset, int row, uint32_t visible, Multiply multiply) const {
-    Scores scores{};
-    multiply(scores);
-    const Tile tile = Tile{offset}.from_row(row);
-    Scores bias;
-#pragma unroll
-    for (int i = 0; i < Scores::kLaneRows; ++i) {
-#pragma unroll
-      for (int j = 0; j < Scores::kLaneColumns; j += 2) {
-        const auto pair = shared_load<Vector<float, 2>>(tile.at(
-            Scores::first_row(), Scores::first_column(), Scores::row(i), Scores::column(j)));
-        bias.at[i][j] = pair.element[0];
-        bias.at[i][j + 1] = pair.element[1];
-      }
+  VOLTUR_DEVICE bool hides_all() const { return hides_all_; }
+
+  VOLTUR_DEVICE Terms terms(uint32_t offset, uint32_t visible) const {
+    Terms terms{};
+    if (!absent()) {
+      for_each_element<Terms>([&](int i, int j) {
+        if (j % 2 != 0) return;
+        const auto pair = shared_load<Vector<float, 2>>(tile(offset).at(
+            Terms::first_row(), Terms::first_column(), Terms::row(i), Terms::column(j)));
+        terms.at[i][j] = pair.element[0];
+        terms.at[i][j + 1] = pair.element[1];
+      });
     }
-    scale_and_add(scores, args_.scale, bias);
-    hide_keys(scores, visible);
-    return scores;
+    hide_columns(terms, visible);
+    return terms;
   }
 
  private:
+  VOLTUR_DEVICE bool absent() const { return args_.bias.data == nullptr && !args_.mask_per_query; }
+  VOLTUR_DEVICE Tile tile(uint32_t offset) const { return {offset + warp_ * Tile::kBytes}; }
+
   // Reads a key's column at kBatch queries. Those past the end repeat the last one.
-  template <class T, class Take>
-  VOLTUR_DEVICE void gather(const void* data, const AttentionStrides& strides, int query, int key,
-                            Take take) const {
-    const T* column = static_cast<const T*>(data) + head_.offset(strides, 0, key);
+  template <class T, class Array, class Take>
+  VOLTUR_DEVICE void gather(const Array& array, int query, int key, Take take) const {
+    const T* column = static_cast<const T*>(array.data) + head_.offset(array, 0, key);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const int row = std::min(query + i * kPassRows, args_.queries - 1);
-      take(i, global_load<T>(column + int64_t{row} * strides.row));
+      const int row = std::min(query + i * kPassQueries, args_.queries - 1);
+      take(i, global_load<T>(column + int64_t{row} * array.row));
     }
   }
 
   VOLTUR_DEVICE void gather_bias(float (&bias)[kBatch], int query, int key) const {
     const auto take = [&](int i, auto value) { bias[i] = to_float(value); };
-    const AnyArray& array = args_.bias;
-    if (array.dtype == Dtype::kFloat32) {
-      gather<float>(array.data, args_.bias_strides, query, key, take);
-    } else if (array.dtype == Dtype::kFloat16) {
-      gather<Half>(array.data, args_.bias_strides, query, key, take);
+    if (args_.bias_dtype == Dtype::kFloat32) {
+      gather<float>(args_.bias, query, key, take);
+    } else if (args_.bias_dtype == Dtype::kFloat16) {
+      gather<Half>(args_.bias, query, key, take);
     } else {
-      gather<BFloat>(array.data, args_.bias_strides, query, key, take);
+      gather<BFloat>(args_.bias, query, key, take);
     }
   }
 
   const AttentionArguments& args_;
   Head head_;
-  int first_query_, first_key_ = 0;
+  uint32_t warp_;
+  int row_, column_, end_;
+  bool hides_all_ = false;
 };
 
 }  // namespace voltur

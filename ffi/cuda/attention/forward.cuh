@@ -1,97 +1,121 @@
 // Flash attention. A block takes a tile of queries of one head, in one or several batch rows, and
 // walks the keys. Scores, weights and the output stay in registers; keys, values and the bias pass
-// through two stages of shared memory, with one barrier a tile.
+// through shared memory.
 #pragma once
 
-#include "cuda/attention/bias.cuh"
-#include "cuda/attention/key_mask.cuh"
-#include "cuda/attention/softmax.cuh"
+#include "cuda/attention/rescale.cuh"
+#include "cuda/attention/walk.cuh"
 
 namespace voltur {
 
 template <class Config>
-struct AttentionBlock {
+struct ForwardBlock {
   static constexpr plan::AttentionTiles kTiles = Config::kTiles;
+  static constexpr BiasPath kBias = kTiles.bias;
   static constexpr int kHeadDim = kTiles.head_dim;
-  static constexpr int kWarpQueries = kTiles.warp_queries;
-  static constexpr int kQueryWarps = kTiles.query_warps;
-  static constexpr int kQueries = kTiles.queries();
+  static constexpr int kSlice = kTiles.slice();
+  static constexpr int kStep = kTiles.step;
+  static constexpr int kWarpQueries = kTiles.warp_rows;
+  static constexpr int kQueryWarps = kTiles.row_warps;
+  static constexpr int kQueries = kTiles.rows();
   static constexpr int kBatchRows = kTiles.batch_rows;
-  static constexpr bool kQueriesInRegisters = kTiles.queries_in_registers;
-  // The general path waits for its bias anyway, so the keys travel then and tie up no registers.
-  static constexpr bool kPrefetch = kTiles.bias != BiasPath::kGeneral;
+  static constexpr bool kInRegisters = kTiles.in_registers;
+  static constexpr bool kPrefetch = kTiles.stages == 2;
   // Where registers are short, the next keys are fetched only once the scores are packed.
-  static constexpr bool kFetchEarly = kPrefetch && kQueriesInRegisters;
+  static constexpr bool kFetchEarly = kPrefetch && (kInRegisters || kCopiesAreAsync);
+  static constexpr uint32_t kPairBytes = kTiles.pair_bytes();
   static constexpr uint32_t kStageBytes = kTiles.stage_bytes();
   static constexpr uint32_t kBiasOffset = kTiles.bias_offset();
-  static constexpr uint32_t kQueryOffset = kTiles.query_offset();
-  static_assert(kTiles.shared_bytes() <= plan::planned_card(kArchitecture).shared_bytes);
+  static constexpr uint32_t kQueryOffset = kTiles.row_offset();
 
-  using QueryTile = SwizzledTile<Half, kWarpQueries, kHeadDim>;
-  using KeyTile = SwizzledTile<Half, kKeyTile, kHeadDim>;
+  using Element = typename Config::Element;
+  using Queries = RowOperand<Element, kWarpQueries, kHeadDim, kInRegisters>;
+  using QueryTile = typename Queries::Tile;
+  using KeyTile = SwizzledTile<Element, kStep, kHeadDim>;
+  using ValueTile = SwizzledTile<Element, kStep, kSlice>;
   // Keys past the end get a weight of zero, whatever the tile holds for them.
-  using KeyCopy =
-      TileCopy<KeyTile, kQueryWarps * kWarpSize, kFetchEarly ? Edge::kStale : Edge::kZero>;
-  using TileScores = Scores<kWarpQueries, kKeyTile>;
-  using Output = Sums<kWarpQueries, kHeadDim>;
+  template <class Tile>
+  using Copy = TileCopy<Tile, kQueryWarps * kWarpSize, kFetchEarly ? Edge::kStale : Edge::kZero>;
+  using TileScores = Scores<kWarpQueries, kStep>;
+  using Output = Sums<kWarpQueries, kSlice>;
+  using Softmax = OnlineSoftmax<Output::kLaneRows>;
 
-  // Query tiles vary fastest, so that the blocks that read the same keys run together.
-  static VOLTUR_DEVICE Head locate(const AttentionArguments& args, int& first_query) {
-    uint32_t index = block_index();
-    Head head;
-    first_query = take_digit(index, (args.queries + kQueries - 1) / kQueries) * kQueries;
-    if (!args.heads_outermost) head.head = take_digit(index, args.heads);
-    head.batch = take_digit(index, (args.batch + kBatchRows - 1) / kBatchRows) * kBatchRows;
-    if (args.heads_outermost) head.head = take_digit(index, args.heads);
-    head.group = index;
-    return head;
-  }
-
-  static VOLTUR_DEVICE void multiply_from_shared(TileScores& scores, const QueryTile& queries,
-                                                 const KeyTile& keys) {
-    constexpr int kSlice = std::min(kHeadDim, 16);
+  // The most keys that one of the block's batch rows has for these queries.
+  static VOLTUR_DEVICE int block_keys(const ForwardArguments& args, Head head, int first_query) {
+    int keys = 0;
 #pragma unroll
-    for (int column = 0; column < kHeadDim; column += kSlice) {
-      multiply_transposed(scores, load_operand<kWarpQueries, kSlice>(queries, column), keys,
-                          column);
+    for (int row = 0; row < kBatchRows; ++row) {
+      if (first_query < head.queries(args)) keys = std::max(keys, head.keys(args));
+      head.batch = std::min(head.batch + 1, args.batch - 1);
     }
+    return keys;
   }
 
-  // Goes through the warp's tile in shared memory, so that the writes are whole rows.
-  static VOLTUR_DEVICE void store(const Output& output, const QueryTile& tile,
-                                  const Matrix<Half>& target) {
+  // The factor from products to logits. Converts the queries first if they need it.
+  static VOLTUR_DEVICE float prepare_queries(const ForwardArguments& args, const Head& head,
+                                             const QueryTile& tile) {
+    if (kHasBFloat || args.dtype == Dtype::kFloat16) return args.scale;
+    const float peaks = rescale_tile(tile) * head.key_head(args).entry(args.key_peaks, 1.0f);
+    const float scale = args.scale / (kHalfPeak * kHalfPeak) * peaks;
+    return kBias == BiasPath::kNone ? fmaxf(scale, 1e-30f) : scale;
+  }
+
+  static VOLTUR_DEVICE void finish(const ForwardArguments& args, const Head& head, int first_query,
+                                   int first_column, const Softmax& softmax, Output& output,
+                                   uint32_t offset) {
+    const float sink = head.entry(args.sinks, -kInfinity);
+    const float unit = head.key_head(args).entry(args.value_peaks, kHalfPeak) / kHalfPeak;
+    const int queries = head.queries(args);
+    const bool reports = args.statistics.data != nullptr && first_column + Output::first_column() == 0;
 #pragma unroll
     for (int i = 0; i < Output::kLaneRows; ++i) {
-#pragma unroll
-      for (int j = 0; j < Output::kLaneColumns; j += 2) {
-        shared_store(
-            tile.at(Output::first_row(), Output::first_column(), Output::row(i), Output::column(j)),
-            pack_halves(output.at[i][j], output.at[i][j + 1]));
+      const int query = first_query + Output::first_row() + Output::row(i);
+      RowStatistics row = softmax.statistics(i);
+      scale_row(output, i, close_row(row, sink) * unit, query < queries);
+      if (reports && query < args.queries) {
+        global_store(head.at(args.statistics, query), query < queries ? row : RowStatistics{});
       }
     }
-    sync_warp();
-    store_tile<kWarpSize>(tile, target);
+    store_sums<Element>(
+        output, args.dtype, offset,
+        head.matrix(args.output, args.queries, args.value_dim).from(first_query, first_column));
   }
 
-  static VOLTUR_DEVICE void run(const AttentionArguments& args) {
+  static VOLTUR_DEVICE void run(const ForwardArguments& args) {
     const uint32_t warp = warp_index();
     const uint32_t batch_row = kBatchRows == 1 ? 0 : warp / kQueryWarps;
     // Turning with the batch row spreads the idle warps of a partial tile over the schedulers.
     const uint32_t warp_row = (warp + batch_row) % kQueryWarps * kWarpQueries;
-    int first_query;
-    Head head = locate(args, first_query);
-    Bias<Config> bias(args, head, first_query);
-    first_query += warp_row;
-    // A warp past the last query or batch row only helps with the copies.
-    const bool live = first_query < args.queries && head.batch + int(batch_row) < args.batch;
-    head.batch = std::min<int>(head.batch + batch_row, args.batch - 1);
+    uint32_t index = block_index();
+    const int first_column =
+        kSlice == kHeadDim ? 0 : take_digit(index, (args.value_dim + kSlice - 1) / kSlice) * kSlice;
+    int block_query;
+    Head head = locate<kQueries, kBatchRows, false>(args, index, block_query);
+    const int first_query = block_query + warp_row;
 
-    const auto key_tile = [&](uint32_t stage) {
-      return KeyTile{stage + 2 * batch_row * KeyTile::kBytes};
+    // From here on, keys count from the block's first.
+    const StripBand<kQueries, kStep> block_band(args.band, block_query);
+    const int first_key = block_band.begin();
+    const int end = block_band.end(block_keys(args, head, block_query)) - first_key;
+    const StripBand<kWarpQueries, kStep> band(args.band, first_query, first_key);
+
+    // A warp past the last query or batch row only helps with the copies.
+    const Head bias_head = head;
+    const bool exists = first_query < args.queries && head.batch + int(batch_row) < args.batch;
+    head.batch = std::min<int>(head.batch + batch_row, args.batch - 1);
+    const int queries = head.queries(args), keys = block_band.end(head.keys(args));
+    const int warp_keys = exists && first_query < queries ? band.end(keys - first_key) : 0;
+
+    const auto key_tile = [&](uint32_t stage) { return KeyTile{stage + batch_row * kPairBytes}; };
+    const auto value_tile = [&](uint32_t stage) {
+      return ValueTile{key_tile(stage).base + KeyTile::kBytes};
     };
-    const auto value_tile = [&](uint32_t stage) { return key_tile(stage).from_row(kKeyTile); };
-    KeyCopy key_copy(head.keys(args)), value_copy(head.values(args));
-    KeyMask mask(args, head, !live);
+    const Head key_head = head.key_head(args);
+    Copy<KeyTile> key_copy(key_head.matrix(args.key, keys, args.key_dim).from(first_key, 0));
+    Copy<ValueTile> value_copy(
+        key_head.matrix(args.value, keys, args.value_dim).from(first_key, first_column));
+    Bias<Config> bias(args, {bias_head, block_query, first_key, warp, warp_row, warp_keys});
+    ColumnMask<kStep> mask(key_flags(args, head, first_key), args.mask.column, warp_keys);
     const auto fetch = [&](uint32_t stage) {
       mask.fetch();
       key_copy.fetch(key_tile(stage));
@@ -104,106 +128,90 @@ struct AttentionBlock {
       value_copy.land(value_tile(stage));
       bias.land(stage + kBiasOffset);
       mask.land();
-      key_copy.move(kKeyTile, 0);
-      value_copy.move(kKeyTile, 0);
+      key_copy.move(kStep, 0);
+      value_copy.move(kStep, 0);
     };
 
     const QueryTile query_tile{kQueryOffset + warp * QueryTile::kBytes};
-    TileCopy<QueryTile, kWarpSize, Edge::kZero> query_copy(head.queries(args).from(first_query, 0));
+    TileCopy<QueryTile, kWarpSize, Edge::kZero> query_copy(
+        head.matrix(args.query, queries, args.key_dim).from(first_query, 0));
     query_copy.fetch(query_tile);
+    if (!kFetchEarly) query_copy.land(query_tile);
     fetch(0);
-    query_copy.land(query_tile);
+    if (kFetchEarly) query_copy.land(query_tile);
     land(0);
     sync_transfers();
-    Operand<kWarpQueries, kHeadDim> queries;
-    if constexpr (kQueriesInRegisters) {
-      queries = load_operand<kWarpQueries, kHeadDim>(query_tile);
-      sync_block();
-    }
+    const float scale = prepare_queries(args, head, query_tile);
+    const Queries query_rows(query_tile);
+    if (kInRegisters) sync_block();
 
     Output output{};
-    OnlineSoftmax<Output::kLaneRows> softmax(bias.gain());
+    Softmax softmax(kBias == BiasPath::kNone ? scale : 1);
     uint32_t stage = 0;
-    int next_key = kKeyTile;
-    const auto logits = [&] {
-      return bias.template logits<TileScores>(
-          stage + kBiasOffset, warp_row, mask.visible(), [&](TileScores& scores) {
-            if constexpr (kQueriesInRegisters) {
-              multiply_transposed(scores, queries, key_tile(stage));
-            } else {
-              multiply_from_shared(scores, query_tile, key_tile(stage));
-            }
-          });
+    int key = 0;
+    const auto scores = [&] {
+      if constexpr (kBias == BiasPath::kNone) {
+        TileScores products = bias.terms(0, mask.visible());
+        query_rows.multiply(products, key_tile(stage));
+        return products;
+      } else {
+        TileScores logits{};
+        query_rows.multiply(logits, key_tile(stage));
+        const float factor =
+            kBias == BiasPath::kGeneral ? apply_cap(logits, scale, args.soft_cap) : scale;
+        const TileScores terms = bias.terms(stage + kBiasOffset, mask.visible());
+        for_each_element<TileScores>(
+            [&](int i, int j) { logits.at[i][j] = fmaf(logits.at[i][j], factor, terms.at[i][j]); });
+        return logits;
+      }
     };
     // Repeating this is harmless, and past the last key it reads nothing.
-    const auto prefetch = [&] {
-      if (kPrefetch) fetch(kStageBytes - stage);
-    };
-    // Steps to the next tile, and tells whether there is one.
+    const auto prefetch = [&] { fetch(kStageBytes - stage); };
     const auto advance = [&] {
-      stage = kStageBytes - stage;
-      if (!kPrefetch) fetch(stage);
+      if (kPrefetch) {
+        stage = kStageBytes - stage;
+      } else {
+        sync_block();
+        fetch(stage);
+      }
       land(stage);
       sync_transfers();
-      next_key += kKeyTile;
-      return next_key - kKeyTile < args.keys;
+      key += kStep;
     };
+    const auto accumulate = [&](const TileScores& weights) {
+      const auto operand = to_operand<Element>(weights);
+      if (kPrefetch && !kFetchEarly) prefetch();
+      multiply(output, operand, value_tile(stage));
+      advance();
+    };
+    const auto shows = [&] { return mask.visible() != 0 && !bias.hides_all(); };
 
-    // The inner loop does nearly all the work, and has no branch but its exits: at a hidden tile,
-    // and at one whose scores have outgrown the softmax.
+    // The outer loop takes any tile. The inner one does nearly all the work, and has no branch but
+    // its exits: at a hidden tile, at the band's edge, and where scores outgrow the softmax.
 #pragma unroll 1
-    for (bool more = true; more;) {
-      if (mask.visible() == 0) {
-        prefetch();
-        more = advance();
+    while (key < end) {
+      if (!shows() || band.misses(key)) {
+        if (kPrefetch) prefetch();
+        advance();
         continue;
       }
-      softmax.follow(logits(), output);
+      if (kFetchEarly) prefetch();
+      TileScores weights = scores();
+      band.hide(weights, key);
+      const bool steady = softmax.follow(weights, output);
+      accumulate(weights);
+      if (!steady || !band.covers(key) || !shows()) continue;
 #pragma unroll 1
       do {
         if (kFetchEarly) prefetch();
-        TileScores scores = logits();
-        if (!softmax.weigh(scores)) break;
-        const auto weights = to_operand(scores);
-        if (!kFetchEarly) prefetch();
-        multiply(output, weights, value_tile(stage));
-        more = advance();
-      } while (mask.visible() != 0);
+        weights = scores();
+        if (!softmax.weigh(weights)) break;
+        accumulate(weights);
+      } while (shows() && band.covers_end(key));
     }
 
-    if (!live) return;
-    softmax.finish(output);
-    store(output, query_tile, head.output(args).from(first_query, 0));
+    if (exists) finish(args, head, first_query, first_column, softmax, output, query_tile.base);
   }
 };
-
-template <class Config>
-VOLTUR_KERNEL(Config::kTiles.threads(), Config::kTiles.resident_blocks)
-attention_kernel(const AttentionArguments args) {
-  AttentionBlock<Config>::run(args);
-}
-
-template <int kHeadDim, BiasPath kBias>
-struct PlannedAttention {
-  static constexpr plan::AttentionTiles kTiles =
-      plan::attention_tiles(kArchitecture, kHeadDim, kBias);
-};
-
-template <int kHeadDim, BiasPath kBias>
-void launch_if_planned(const plan::AttentionPlan& plan, const AttentionArguments& args,
-                       Stream stream) {
-  if constexpr (plan::has_instance(kArchitecture, kHeadDim, kBias)) {
-    if (plan.tiles.head_dim != kHeadDim || plan.tiles.bias != kBias) return;
-    launch(attention_kernel<PlannedAttention<kHeadDim, kBias>>, plan.launch, stream, args);
-  }
-}
-
-template <int... kHeadDims>
-void launch_tiled_attention(const plan::AttentionPlan& plan, const AttentionArguments& args,
-                            Stream stream) {
-  (launch_if_planned<kHeadDims, BiasPath::kNone>(plan, args, stream), ...);
-  (launch_if_planned<kHeadDims, BiasPath::kAligned>(plan, args, stream), ...);
-  (launch_if_planned<kHeadDims, BiasPath::kGeneral>(plan, args, stream), ...);
-}
 
 }  // namespace voltur

@@ -1,4 +1,4 @@
-// One head of one batch row, and where its matrices are.
+// One head of one batch row, and where its arrays are.
 #pragma once
 
 #include "cuda/attention/attention.h"
@@ -9,36 +9,58 @@ namespace voltur {
 struct Head {
   int group, batch, head;
 
-  VOLTUR_DEVICE int64_t offset(const AttentionStrides& strides) const {
-    return group * strides.group + batch * strides.batch + head * strides.head;
+  template <class T>
+  VOLTUR_DEVICE int64_t offset(const Strided<T>& array, int row = 0, int column = 0) const {
+    return group * array.group + batch * array.batch + head * array.head +
+           int64_t{row} * array.row + column * array.column;
   }
 
   template <class T>
-  VOLTUR_DEVICE Matrix<T> matrix(T* data, const AttentionStrides& strides, int rows,
-                                 int columns) const {
-    return {data + offset(strides), strides.row, rows, columns};
+  VOLTUR_DEVICE T* at(const Strided<T>& array, int row = 0, int column = 0) const {
+    return array.data + offset(array, row, column);
+  }
+
+  template <class T>
+  VOLTUR_DEVICE Matrix<T> matrix(const Strided<T>& array, int rows, int columns) const {
+    return {at(array), array.row, rows, columns};
+  }
+
+  // The head's entry in an array that may be absent.
+  template <class T>
+  VOLTUR_DEVICE T entry(const Strided<const T>& array, T if_absent) const {
+    return array.data == nullptr ? if_absent : global_load<T>(at(array));
+  }
+
+  VOLTUR_DEVICE int length(const Strided<const int>& lengths, int all) const {
+    return std::min(std::max(entry(lengths, all), 0), all);
+  }
+  VOLTUR_DEVICE int queries(const AttentionArguments& args) const {
+    return length(args.query_lengths, args.queries);
+  }
+  VOLTUR_DEVICE int keys(const AttentionArguments& args) const {
+    return length(args.key_lengths, args.keys);
   }
 
   VOLTUR_DEVICE Head key_head(const AttentionArguments& args) const {
     return {group, batch, args.heads_per_key_head == 1 ? head : head / args.heads_per_key_head};
   }
-
-  VOLTUR_DEVICE Matrix<const Half> queries(const AttentionArguments& args) const {
-    return matrix(args.query, args.query_strides, args.queries, args.key_dim);
-  }
-  VOLTUR_DEVICE Matrix<const Half> keys(const AttentionArguments& args) const {
-    return key_head(args).matrix(args.key, args.key_strides, args.keys, args.key_dim);
-  }
-  VOLTUR_DEVICE Matrix<const Half> values(const AttentionArguments& args) const {
-    return key_head(args).matrix(args.value, args.value_strides, args.keys, args.value_dim);
-  }
-  VOLTUR_DEVICE Matrix<Half> output(const AttentionArguments& args) const {
-    return matrix(args.output, args.output_strides, args.queries, args.value_dim);
+  // Of a key head, one of the query heads that read it.
+  VOLTUR_DEVICE Head member(int heads_per_key_head, int index) const {
+    return {group, batch, head * heads_per_key_head + index};
   }
 
-  // Where a score's bias or mask is.
-  VOLTUR_DEVICE int64_t offset(const AttentionStrides& strides, int query, int key) const {
-    return offset(strides) + int64_t{query} * strides.row + key * strides.column;
+  VOLTUR_DEVICE float bias(const AttentionArguments& args, int query, int key) const {
+    return load_any({args.bias.data, args.bias_dtype}, offset(args.bias, query, key), 0);
+  }
+
+  // Of a key head. `index` is the offset of a member of HeadFactors.
+  VOLTUR_DEVICE float factor(const BackwardArguments& args, size_t index) const {
+    return global_load<float>(at(args.factors) + index / sizeof(float));
+  }
+
+  // A QueryTerms in each row, for a TileCopy.
+  VOLTUR_DEVICE Matrix<const Half> terms(const BackwardArguments& args, int rows) const {
+    return {reinterpret_cast<const Half*>(at(args.terms)), kChunkHalves, rows, kChunkHalves};
   }
 };
 

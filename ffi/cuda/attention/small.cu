@@ -1,71 +1,175 @@
 // Attention with too few scores to fill a tile, such as one query on four templates.
-// A query takes one lane for every eight columns of its head, and no tensor core.
+// A row takes one lane for every eight columns of its head, and no tensor core.
+#include <cstddef>
+
 #include "cuda/attention/head.cuh"
+#include "cuda/attention/softmax.cuh"
 
 namespace voltur {
 
-struct SmallAttentionArguments {
-  AttentionArguments attention;
-  int query_lanes, block_threads;
+template <class Arguments>
+struct SmallArguments : Arguments {
+  int row_lanes, block_threads;
 };
 
-using HalfChunk = Vector<Half, kChunkHalves>;
+// A lane's part of a row.
+struct Part {
+  float at[kChunkHalves] = {};
 
-VOLTUR_DEVICE HalfChunk load_chunk(const Matrix<const Half>& matrix, int row, int column) {
-  return matrix.holds(row, column) ? global_load<HalfChunk>(matrix.at(row, column)) : HalfChunk{};
-}
+  VOLTUR_DEVICE void add(float factor, const Part& other, float own_factor = 1) {
+#pragma unroll
+    for (int c = 0; c < kChunkHalves; ++c) at[c] = fmaf(at[c], own_factor, factor * other.at[c]);
+  }
+};
 
-VOLTUR_KERNEL(128, 4) small_attention_kernel(const SmallAttentionArguments small) {
-  const AttentionArguments& args = small.attention;
-  uint64_t index = uint64_t{block_index()} * small.block_threads + thread_index();
-  const int column = take_digit(index, small.query_lanes) * kChunkHalves;
-  const int query = take_digit(index, args.queries);
+template <class T>
+struct SmallLane {
   Head head;
-  head.head = take_digit(index, args.heads);
-  head.batch = take_digit(index, args.batch);
-  // Lanes past the end still take part in the shuffles.
-  const bool live = index < static_cast<uint64_t>(args.groups);
-  head.group = live ? index : 0;
+  int row, column, row_lanes;
+  bool exists;  // lanes past the end still take part in the shuffles
 
-  const HalfChunk q = load_chunk(head.queries(args), query, column);
-  const Matrix<const Half> keys = head.keys(args), values = head.values(args);
-  float top = kLowest, sum = 0, output[kChunkHalves] = {};
-#pragma unroll 2
-  for (int key = 0; key < args.keys; ++key) {
-    const HalfChunk k = load_chunk(keys, key, column), v = load_chunk(values, key, column);
-    const float bias = load_any(args.bias, head.offset(args.bias_strides, query, key), 0);
-    const bool visible =
-        load_any({args.mask, Dtype::kBool}, head.offset(args.mask_strides, query, key), 1) != 0;
-    float product = 0;
-#pragma unroll
-    for (int c = 0; c < kChunkHalves; ++c) {
-      product = fmaf(to_float(q.element[c]), to_float(k.element[c]), product);
-    }
-    const float logit = fmaf(sum_over_lanes(product, small.query_lanes), args.scale, bias);
-    if (!visible) continue;
-    const float new_top = fmaxf(top, logit);
-    const float factor = fast_exp2((top - new_top) * kLog2E);
-    const float weight = fast_exp2((logit - new_top) * kLog2E);
-    top = new_top;
-    sum = fmaf(sum, factor, weight);
-#pragma unroll
-    for (int c = 0; c < kChunkHalves; ++c) {
-      output[c] = fmaf(output[c], factor, weight * to_float(v.element[c]));
-    }
+  template <class Arguments>
+  VOLTUR_DEVICE SmallLane(const Arguments& args, int heads, int rows) : row_lanes(args.row_lanes) {
+    uint64_t index = uint64_t{block_index()} * args.block_threads + thread_index();
+    column = take_digit(index, row_lanes) * kChunkHalves;
+    row = take_digit(index, rows);
+    head.head = take_digit(index, heads);
+    head.batch = take_digit(index, args.batch);
+    exists = index < static_cast<uint64_t>(args.groups);
+    head.group = exists ? index : 0;
   }
 
-  const float factor = sum == 0 ? 0 : fast_reciprocal(sum);
+  VOLTUR_DEVICE Part load(const Matrix<const Half>& matrix, int from_row) const {
+    Part part;
+    if (matrix.holds(from_row, column)) unpack<T>(global_load<Chunk>(matrix.at(from_row, column)), part.at);
+    return part;
+  }
+
+  VOLTUR_DEVICE void store(const Strided<Half>& target, Dtype dtype, int dim, const Part& sums,
+                           float factor) const {
+    if (!exists || target.data == nullptr || column >= dim) return;
+    Part part;
+    part.add(factor, sums);
+    Half* address = head.at(target, row, column);
+    dtype == Dtype::kFloat16 ? global_store(address, round_to<Half>(part.at))
+                             : global_store(address, round_to<BFloat>(part.at));
+  }
+
+  VOLTUR_DEVICE float dot(const Part& a, const Part& b) const {
+    float sum = 0;
 #pragma unroll
-  for (int c = 0; c < kChunkHalves; ++c) output[c] *= factor;
-  const Matrix<Half> target = head.output(args);
-  if (live && target.holds(query, column))
-    global_store(target.at(query, column), round_to<Half>(output));
+    for (int c = 0; c < kChunkHalves; ++c) sum = fmaf(a.at[c], b.at[c], sum);
+    return sum_over_lanes(sum, row_lanes);
+  }
+};
+
+struct SmallScore {
+  bool visible;
+  float logit, cap_slope;
+
+  // `inside`: the query and the key are within their lengths.
+  VOLTUR_DEVICE SmallScore(const AttentionArguments& args, const Head& head, int query, int key,
+                           bool inside, float product, float scale)
+      : cap_slope(1) {
+    const float flag = load_any({args.mask.data, Dtype::kBool}, head.offset(args.mask, query, key), 1);
+    visible = inside && flag != 0 && key - query >= args.band.low && key - query <= args.band.high;
+    if (args.soft_cap != 0) {
+      product = soft_cap(product * scale, args.soft_cap);
+      cap_slope = soft_cap_slope(product, args.soft_cap);
+      scale = 1;
+    }
+    logit = fmaf(product, scale, head.bias(args, query, key));
+  }
+};
+
+template <class T>
+VOLTUR_KERNEL(128, 4) small_forward_kernel(const SmallArguments<ForwardArguments> args) {
+  const SmallLane<T> lane(args, args.heads, args.queries);
+  const Head& head = lane.head;
+  const int query = lane.row, key_count = head.keys(args);
+  const bool alive = query < head.queries(args);
+  const Part q = lane.load(head.matrix(args.query, args.queries, args.key_dim), query);
+  const auto keys = head.key_head(args).matrix(args.key, key_count, args.key_dim);
+  const auto values = head.key_head(args).matrix(args.value, key_count, args.value_dim);
+  RowStatistics row{kLowest, 0};
+  Part output;
+#pragma unroll 2
+  for (int key = 0; key < args.keys; ++key) {
+    const Part k = lane.load(keys, key), v = lane.load(values, key);
+    const SmallScore score(args, head, query, key, alive && key < key_count, lane.dot(q, k),
+                           args.scale);
+    if (!score.visible) continue;
+    const float top = fmaxf(row.top, score.logit);
+    const float factor = fast_exp2((row.top - top) * kLog2E);
+    const float weight = fast_exp2((score.logit - top) * kLog2E);
+    row = {top, fmaf(row.total, factor, weight)};
+    output.add(weight, v, factor);
+  }
+  const float factor = close_row(row, alive ? head.entry(args.sinks, -kInfinity) : -kInfinity);
+  lane.store(args.output, args.dtype, args.value_dim, output, factor);
+  if (lane.exists && lane.column == 0 && args.statistics.data != nullptr) {
+    global_store(head.at(args.statistics, query), row);
+  }
 }
 
-void launch_small_attention(const plan::AttentionPlan& plan, const AttentionArguments& args,
+template <class T, bool kByKeys>
+VOLTUR_KERNEL(128, 4) small_backward_kernel(const SmallArguments<BackwardArguments> args) {
+  const SmallLane<T> lane(args, kByKeys ? args.key_heads : args.heads,
+                          kByKeys ? args.keys : args.queries);
+  const Head key_head = kByKeys ? lane.head : lane.head.key_head(args);
+  const int queries = key_head.queries(args), keys = key_head.keys(args);
+  const auto factor = [&](size_t index) { return key_head.factor(args, index); };
+  const float scale = factor(offsetof(HeadFactors, logit));
+  const float slope = factor(offsetof(HeadFactors, slope));
+  Part gradient, value_gradient;
+#pragma unroll 1
+  for (int member = 0; member < (kByKeys ? args.heads_per_key_head : 1); ++member) {
+    const Head head = kByKeys ? key_head.member(args.heads_per_key_head, member) : lane.head;
+#pragma unroll 1
+    for (int other = 0; other < (kByKeys ? args.queries : args.keys); ++other) {
+      const int query = kByKeys ? other : lane.row, key = kByKeys ? lane.row : other;
+      const Part q = lane.load(head.matrix(args.query, queries, args.key_dim), query);
+      const Part k = lane.load(key_head.matrix(args.key, keys, args.key_dim), key);
+      const Part v = lane.load(key_head.matrix(args.value, keys, args.value_dim), key);
+      const Part cotangent = lane.load(head.matrix(args.cotangent, queries, args.value_dim), query);
+      const auto terms = global_load<QueryTerms>(head.at(args.terms, query));
+      const SmallScore score(args, head, query, key, query < queries && key < keys, lane.dot(q, k),
+                             scale);
+      const float excess = fmaf(lane.dot(cotangent, v), slope, -terms.delta);
+      if (!score.visible) continue;
+      const float weight = weight_again(score.logit, terms);
+      gradient.add(weight * excess * score.cap_slope, kByKeys ? q : k);
+      value_gradient.add(weight, cotangent);
+    }
+  }
+  lane.store(args.gradient, args.dtype, args.key_dim, gradient,
+             factor(kByKeys ? offsetof(HeadFactors, key) : offsetof(HeadFactors, query)));
+  if constexpr (kByKeys) {
+    lane.store(args.value_gradient, args.dtype, args.value_dim, value_gradient,
+               factor(offsetof(HeadFactors, value)));
+  }
+}
+
+template <class Arguments>
+void launch_small(void (*half)(SmallArguments<Arguments>), void (*bfloat)(SmallArguments<Arguments>),
+                  const plan::AttentionPlan& plan, const Arguments& args, Stream stream) {
+  launch(args.dtype == Dtype::kFloat16 ? half : bfloat, plan.launch, stream,
+         SmallArguments<Arguments>{args, plan.tiles.head_dim / kChunkHalves, plan.launch.threads});
+}
+
+void launch_small_attention(const plan::AttentionPlan& plan, const ForwardArguments& args,
                             Stream stream) {
-  launch(small_attention_kernel, plan.launch, stream,
-         SmallAttentionArguments{args, plan.tiles.head_dim / kChunkHalves, plan.launch.threads});
+  launch_small(small_forward_kernel<Half>, small_forward_kernel<BFloat>, plan, args, stream);
+}
+
+// These take the operands as the tiled kernels do, because the bias's gradient shares them.
+void launch_small_backward(const plan::AttentionPlan& plan, const BackwardArguments& args,
+                           Stream stream) {
+  using Other = TensorElement<BFloat>;
+  const bool by_keys = plan.tiles.pass == plan::Pass::kByKeys;
+  launch_small(by_keys ? small_backward_kernel<Half, true> : small_backward_kernel<Half, false>,
+               by_keys ? small_backward_kernel<Other, true> : small_backward_kernel<Other, false>,
+               plan, args, stream);
 }
 
 }  // namespace voltur

@@ -2,9 +2,8 @@
 
 namespace voltur {
 
-void launch_wide_attention(const plan::AttentionPlan& plan, const AttentionArguments& args,
-                           Stream stream) {
-  launch_tiled_attention<64, 128>(plan, args, stream);
+void launch_wide_attention(const plan::AttentionPlan& plan, const ForwardArguments& args, Stream stream) {
+  launch_walk<ForwardBlock, Pass::kForward, 64, 128, 256>(plan, args, stream);
 }
 
 }  // namespace voltur

@@ -13,6 +13,13 @@ namespace voltur {
 using plan::kChunkHalves;
 using plan::kWarpSize;
 
+constexpr plan::Architecture kArchitecture{VOLTUR_ARCHITECTURE};
+constexpr bool kHasBFloat = plan::has_bfloat16(kArchitecture);
+
+// What the tensor cores take in place of a stored type.
+template <class Stored>
+using TensorElement = std::conditional_t<kHasBFloat, Stored, Half>;
+
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLowest = std::numeric_limits<float>::lowest();
@@ -45,14 +52,45 @@ VOLTUR_DEVICE int take_digit(Index& index, uint32_t radix) {
 VOLTUR_DEVICE float to_float(float x) { return x; }
 VOLTUR_DEVICE float to_float(BFloat x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 
+// Rounds two numbers to a 16-bit type.
+template <class T>
+VOLTUR_DEVICE uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return pack_halves(low, high);
+  } else if constexpr (kHasBFloat) {
+    return pack_bfloats(low, high);
+  } else {
+    // Adds half a unit in the last place, and truncates. Unlike an integer sum, this keeps NaN.
+    const auto raised = [](float x) {
+      const float power = bit_cast<float>(bit_cast<uint32_t>(x) & 0xff800000);
+      return bit_cast<uint32_t>(fmaf(power, 0x1p-8f, x));
+    };
+    return high_halves(raised(low), raised(high));
+  }
+}
+
+template <class T>
+VOLTUR_DEVICE void unpack(uint32_t pair, float& low, float& high) {
+  if constexpr (std::is_same_v<T, Half>) {
+    unpack_halves(pair, low, high);
+  } else {
+    low = bit_cast<float>(pair << 16);
+    high = bit_cast<float>(pair & 0xffff0000);
+  }
+}
+
+template <class T>
+VOLTUR_DEVICE void unpack(const Chunk& chunk, float (&values)[kChunkHalves]) {
+#pragma unroll
+  for (int w = 0; w < 4; ++w) unpack<T>(chunk.word[w], values[2 * w], values[2 * w + 1]);
+}
+
 template <class T>
 VOLTUR_DEVICE T from_float(float x) {
   if constexpr (std::is_same_v<T, Half>) {
     return to_half(x);
   } else if constexpr (std::is_same_v<T, BFloat>) {
-    // To nearest even. Volta and Turing have no instruction for it.
-    const uint32_t bits = bit_cast<uint32_t>(x);
-    return {static_cast<uint16_t>(x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+    return {static_cast<uint16_t>(pack<BFloat>(x, x))};
   } else {
     return x;
   }
@@ -66,10 +104,10 @@ struct alignas(sizeof(T) * kCount) Vector {
 
 template <class T, int kCount>
 VOLTUR_DEVICE Vector<T, kCount> round_to(const float (&values)[kCount]) {
-  if constexpr (std::is_same_v<T, Half> && kCount % 2 == 0) {
+  if constexpr (sizeof(T) == 2 && kCount % 2 == 0) {
     Words<kCount / 2> pairs;
 #pragma unroll
-    for (int i = 0; i < kCount; i += 2) pairs.word[i / 2] = pack_halves(values[i], values[i + 1]);
+    for (int i = 0; i < kCount; i += 2) pairs.word[i / 2] = pack<T>(values[i], values[i + 1]);
     return bit_cast<Vector<T, kCount>>(pairs);
   } else {
     Vector<T, kCount> result;
@@ -79,23 +117,33 @@ VOLTUR_DEVICE Vector<T, kCount> round_to(const float (&values)[kCount]) {
   }
 }
 
-// A warp's matrix in float16, with each lane's columns in pairs.
-template <class Wide>
+// A warp's matrix in a 16-bit type, with each lane's columns in pairs.
+template <class Wide, class T>
 struct Packed {
   uint32_t pair[Wide::kLaneRows][Wide::kLaneColumns / 2];
 
-  VOLTUR_DEVICE Wide unpack() const {
+  VOLTUR_DEVICE Wide widen() const {
     Wide wide;
 #pragma unroll
     for (int i = 0; i < Wide::kLaneRows; ++i) {
 #pragma unroll
       for (int j = 0; j < Wide::kLaneColumns; j += 2) {
-        unpack_halves(pair[i][j / 2], wide.at[i][j], wide.at[i][j + 1]);
+        unpack<T>(pair[i][j / 2], wide.at[i][j], wide.at[i][j + 1]);
       }
     }
     return wide;
   }
 };
+
+// Calls visit(i, j) for each of a lane's elements of a warp's matrix.
+template <class Wide, class Visit>
+VOLTUR_DEVICE void for_each_element(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < Wide::kLaneRows; ++i) {
+#pragma unroll
+    for (int j = 0; j < Wide::kLaneColumns; ++j) visit(i, j);
+  }
+}
 
 // Reading an AnyArray has two halves, so that nothing need wait for memory in between.
 VOLTUR_DEVICE uint32_t fetch_any(const AnyArray& array, int64_t index) {
@@ -115,6 +163,13 @@ VOLTUR_DEVICE float decode_any(const AnyArray& array, uint32_t bits, float if_ab
 
 VOLTUR_DEVICE float load_any(const AnyArray& array, int64_t index, float if_absent) {
   return decode_any(array, fetch_any(array, index), if_absent);
+}
+
+VOLTUR_DEVICE void store_any(void* data, Dtype dtype, int64_t index, float value) {
+  if (dtype == Dtype::kFloat32) return global_store(static_cast<float*>(data) + index, value);
+  const uint16_t bits =
+      dtype == Dtype::kFloat16 ? to_half(value).bits : from_float<BFloat>(value).bits;
+  global_store(static_cast<uint16_t*>(data) + index, bits);
 }
 
 }  // namespace voltur

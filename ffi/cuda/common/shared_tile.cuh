@@ -13,6 +13,7 @@ namespace voltur {
 // hold a given column in different banks.
 template <class T, int kRowCount, int kColumnCount>
 struct SwizzledTile {
+  using Element = T;
   static constexpr int kRows = kRowCount;
   static constexpr int kColumns = kColumnCount;
   static constexpr uint32_t kPitch = kColumns * sizeof(T);
@@ -30,6 +31,11 @@ struct SwizzledTile {
   // The tile from this row on, a multiple of 8.
   VOLTUR_DEVICE SwizzledTile from_row(uint32_t row) const { return {base + row * kPitch}; }
 
+  // The tile from this column on, a multiple of 128 bytes.
+  VOLTUR_DEVICE SwizzledTile from_column(uint32_t column) const {
+    return {base + column * uint32_t{sizeof(T)}};
+  }
+
  private:
   static VOLTUR_DEVICE uint32_t swizzle(uint32_t row, uint32_t column) {
     const uint32_t turn = kPitch >= 128 ? row % 8 : row % 8 * kPitch / 128;
@@ -40,6 +46,7 @@ struct SwizzledTile {
 // For wmma, which computes its own addresses from a pitch.
 template <class T, int kRowCount, int kColumnCount>
 struct PaddedTile {
+  using Element = T;
   static constexpr int kRows = kRowCount;
   static constexpr int kColumns = kColumnCount;
   static constexpr uint32_t kPitch = kColumns * sizeof(T) + 16;

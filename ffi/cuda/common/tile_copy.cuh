@@ -1,4 +1,4 @@
-// Copies between a float16 matrix in global memory and a tile in shared memory.
+// Copies between a 16-bit matrix in global memory and a tile in shared memory.
 //
 // A copy in has two halves with work between them: fetch() starts the reads and land() puts them in
 // place. The tile may be read after sync_transfers(), and must be out of use from fetch() on.
@@ -102,11 +102,22 @@ class TileCopy {
     column_ += columns;
   }
 
+  // Steps to the same place in another matrix of this shape.
+  VOLTUR_DEVICE void jump(int64_t elements) { source_.origin += elements; }
+
  private:
   Matrix<const Half> source_;
   int row_ = 0, column_ = 0;  // counted up from zero, so that copies in step share one register
   ChunkTransfer transfers_[Grid::kPasses] = {};
 };
+
+// Both halves at once, padding with zeros.
+template <int kThreads, class Tile>
+VOLTUR_DEVICE void copy_tile(const Matrix<const Half>& source, const Tile& tile) {
+  TileCopy<Tile, kThreads, Edge::kZero> copy(source);
+  copy.fetch(tile);
+  copy.land(tile);
+}
 
 // Writes out a tile. The target's rows are whole, aligned chunks.
 template <int kThreads, class Tile>

@@ -5,6 +5,7 @@
 
 namespace voltur {
 
+// Code that only moves 16-bit numbers takes bfloat16 as Half too.
 struct Half {
   uint16_t bits;
 };
@@ -20,12 +21,19 @@ struct alignas(4 * kCount) Words {
 
 using Chunk = Words<4>;
 
-enum class Dtype { kBool, kFloat16, kBFloat16, kFloat32 };
+enum class Dtype { kBool, kFloat16, kBFloat16, kFloat32, kInt32 };
 
 // A small or rarely read operand, whose dtype is not worth a template instance.
 struct AnyArray {
   const void* data;  // null if the operand is absent
   Dtype dtype;
+};
+
+// An operand, and the elements from one group's to the next: zero if the groups share it.
+template <class Pointer>
+struct Grouped {
+  Pointer data;
+  int64_t group_stride;
 };
 
 using Stream = void*;

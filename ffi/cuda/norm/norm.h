@@ -1,4 +1,4 @@
-// What the norm handler hands to the kernel.
+// What the norm handlers hand to the kernels.
 #pragma once
 
 #include "cuda/common/types.h"
@@ -6,17 +6,28 @@
 
 namespace voltur {
 
+// An array that is absent, or not wanted, is null.
 struct NormArguments {
-  const void* x;
-  const float *scale, *offset;  // null if absent
-  void* output;
-  int64_t x_group_stride, scale_group_stride, offset_group_stride;
+  Grouped<const void*> x;
+  Grouped<const float*> scale;
+  void* output;  // x's gradient in the backward pass
   int64_t rows;  // of one group
   int width;
   float eps;
   bool center;  // subtract the mean: a layer norm, not an RMS norm
 };
 
-void launch_norm(const plan::NormPlan& plan, Dtype dtype, const NormArguments& args, Stream stream);
+struct NormForwardArguments : NormArguments {
+  Grouped<const float*> offset;
+};
+
+struct NormBackwardArguments : NormArguments {
+  Grouped<const void*> cotangent;
+  float *scale_sums, *offset_sums;  // [block, width]
+  int64_t groups;
+};
+
+void launch_norm(const plan::NormPlan&, Dtype, const NormForwardArguments&, Stream);
+void launch_norm_backward(const plan::NormPlan&, Dtype, const NormBackwardArguments&, Stream);
 
 }  // namespace voltur

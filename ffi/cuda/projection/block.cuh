@@ -13,6 +13,11 @@ namespace voltur {
 using plan::kDepthStep;
 using plan::kPatch;
 
+struct RowFactors {
+  uint32_t bits;  // of an AnyArray
+  float unit;
+};
+
 template <class Config, bool kChannelMajor>
 class ProductBlock {
   static constexpr plan::ProjectionTiles kTiles = Config::kTiles;
@@ -24,6 +29,10 @@ class ProductBlock {
   static constexpr uint32_t kFactorOffset = kTiles.factor_offset();
 
  public:
+  using Stored = typename Config::Stored;
+  using Element = TensorElement<Stored>;
+  static constexpr bool kRescaled = !std::is_same_v<Stored, Element>;
+  static constexpr int kResults = kTiles.results;
   static constexpr int kMatrices = kTiles.matrices;
   static constexpr int kThreads = kTiles.threads();
   static constexpr int kRows = kTiles.rows();
@@ -61,6 +70,10 @@ class ProductBlock {
     channel_ = take_digit(index, (args.channels + kChannels - 1) / kChannels) * kChannels;
     first_row_ = take_digit(index, args.row_blocks) * kRows;
     group_ = index;
+#pragma unroll
+    for (int m = 0; m < (kRescaled ? kMatrices : 0); ++m) {
+      units_[m] = global_load<float>(args.matrix_units.data + group_ * args.matrix_units.group_stride + m);
+    }
     // The loops have a barrier between this and start().
     const int channel = std::min<int>(channel_ + thread_index(), args.channels - 1);
 #pragma unroll
@@ -73,7 +86,9 @@ class ProductBlock {
   }
 
   VOLTUR_DEVICE const ProductArguments& args() const { return args_; }
+  VOLTUR_DEVICE int group() const { return group_; }
   VOLTUR_DEVICE int first_row() const { return first_row_; }
+  VOLTUR_DEVICE int first_channel() const { return channel_; }
 
   static VOLTUR_DEVICE XTile x_tile(uint32_t stage) { return {stage * XTile::kBytes}; }
   static VOLTUR_DEVICE WeightTile weight_tile(uint32_t stage, int matrix) {
@@ -92,15 +107,21 @@ class ProductBlock {
   }
 
   // The halves of filling a stage of the factor table for the rows from `row` on.
-  VOLTUR_DEVICE uint32_t fetch_factor(int row) const {
+  VOLTUR_DEVICE RowFactors fetch_factor(int row) const {
     const Grouped<AnyArray>& factors = args_.row_factors;
+    const Grouped<const float*>& units = args_.row_units;
     row += thread_index();
-    if (thread_index() >= kRows || row >= args_.rows) return 0;
-    return fetch_any(factors.data, group_ * factors.group_stride + row);
+    if (thread_index() >= kRows || row >= args_.rows) return {};
+    return {fetch_any(factors.data, group_ * factors.group_stride + row),
+            kRescaled && units.data != nullptr
+                ? global_load<float>(units.data + group_ * units.group_stride + row)
+                : 1};
   }
-  VOLTUR_DEVICE void land_factor(uint32_t bits, uint32_t stage) const {
+  VOLTUR_DEVICE void land_factor(const RowFactors& factors, uint32_t stage) const {
     if (thread_index() >= kRows) return;
-    shared_store(factor_entry(stage, thread_index()), decode_any(args_.row_factors.data, bits, 1));
+    const uint32_t entry = factor_entry(stage, thread_index());
+    shared_store(entry, decode_any(args_.row_factors.data, factors.bits, 1));
+    if (kRescaled) shared_store(entry + 4, factors.unit);
   }
 
   VOLTUR_DEVICE Weights load_weights(uint32_t stage, int depth) const {
@@ -126,7 +147,7 @@ class ProductBlock {
       for (int n = 0; n < kMatrices * kChannelPatches; ++n) {
         const int m = n / kChannelPatches, c = n % kChannelPatches;
         const PatchOperand& channels = weights.patch[m][c];
-        multiply_patches<kChannelMajor>(sums.patch[m][r][c], kChannelMajor ? channels : rows,
+        multiply_patches<Element, kChannelMajor>(sums.patch[m][r][c], kChannelMajor ? channels : rows,
                                         kChannelMajor ? rows : channels);
       }
     }
@@ -139,48 +160,59 @@ class ProductBlock {
     for_each_slot([&](int r, int c, int s, uint32_t, uint32_t channel) {
 #pragma unroll
       for (int m = 0; m < kMatrices; ++m) {
-        sums.patch[m][r][c].slot[s] =
-            shared_load<float>(4 * channel + kBiasOffset + 4 * (m * kChannels + c * kPatch));
+        sums.patch[m][r][c].slot[s] = kRescaled ? 0 : bias(m, c, channel);
       }
     });
     return sums;
   }
 
-  // Replaces each sum of matrix 0 by combine(the matrices' sums, the row's factor).
+  // Lets combine(the matrices' values, the row's factor) turn the first kResults into results.
   template <class Combine>
   VOLTUR_DEVICE void combine(Sums& sums, uint32_t factor_stage, Combine combine) const {
-    for_each_slot([&](int r, int c, int s, uint32_t row, uint32_t) {
+    for_each_slot([&](int r, int c, int s, uint32_t row, uint32_t channel) {
+      const auto factors = shared_load<Vector<float, kRescaled ? 2 : 1>>(
+          factor_entry(factor_stage, sums.row + row) + sizeof(RowFactors) * r * kPatch);
       float values[kMatrices];
 #pragma unroll
-      for (int m = 0; m < kMatrices; ++m) values[m] = sums.patch[m][r][c].slot[s];
-      sums.patch[0][r][c].slot[s] = combine(
-          values, shared_load<float>(factor_entry(factor_stage, sums.row + row) + 4 * r * kPatch));
+      for (int m = 0; m < kMatrices; ++m) {
+        values[m] = sums.patch[m][r][c].slot[s];
+        if constexpr (kRescaled) {
+          values[m] = fmaf(values[m], factors.element[1] * units_[m], bias(m, c, channel));
+        }
+      }
+      combine(values, factors.element[0]);
+#pragma unroll
+      for (int m = 0; m < kResults; ++m) sums.patch[m][r][c].slot[s] = values[m];
     });
   }
 
-  // Rounds the sums of matrix 0 into the tile of results, which overlays the weights' tiles.
+  // Rounds the results into their tiles, which overlay the weights'.
   VOLTUR_DEVICE void put(const Sums& sums) const {
-    const ResultTile tile = result_tile();
 #pragma unroll
-    for (int n = 0; n < kRowPatches * kChannelPatches; ++n) {
-      const int r = n / kChannelPatches, c = n % kChannelPatches;
-      const Patch& patch = sums.patch[0][r][c];
+    for (int n = 0; n < kResults * kRowPatches * kChannelPatches; ++n) {
+      const int m = n % kResults, r = n / kResults / kChannelPatches, c = n / kResults % kChannelPatches;
+      const Patch& patch = sums.patch[m][r][c];
+      const ResultTile tile = result_tile(m);
       if constexpr (kChannelMajor) {
-        layout_.store(patch, tile.from_row(warp_channel_ + c * kPatch), sums.row, r * kPatch);
+        layout_.store<Stored>(patch, tile.from_row(warp_channel_ + c * kPatch), sums.row, r * kPatch);
       } else {
-        layout_.store(patch, tile.from_row(sums.row + r * kPatch), warp_channel_, c * kPatch);
+        layout_.store<Stored>(patch, tile.from_row(sums.row + r * kPatch), warp_channel_, c * kPatch);
       }
     }
   }
 
+  static VOLTUR_DEVICE ResultTile result_tile(int m = 0) {
+    return {kWeightOffset + m * ResultTile::kBytes};
+  }
+
   // Writes the tile of results out in whole cache lines. Channels that straddle the parts go to
   // both.
-  VOLTUR_DEVICE void store(int row) const {
-    const int rows = args_.rows, width = args_.part_channels;
+  VOLTUR_DEVICE void store(const ResultParts& results, int row) const {
+    const int rows = args_.rows, width = results.channels;
     const int end = std::min(channel_ + kChannels, args_.channels);
 #pragma unroll 1
     for (int first = channel_ < width ? 0 : width; first < end; first += width) {
-      Half* part = (first == 0 ? args_.parts[0] : args_.parts[1]) + int64_t{group_} * rows * width;
+      Half* part = (first == 0 ? results.parts[0] : results.parts[1]) + int64_t{group_} * rows * width;
       const int skip = first - channel_;
       const Matrix<Half> target = kChannelMajor
                                       ? Matrix<Half>{part, rows, width, rows}.from(-skip, row)
@@ -208,15 +240,18 @@ class ProductBlock {
     }
   }
 
-  static VOLTUR_DEVICE ResultTile result_tile() { return {kWeightOffset}; }
+  static VOLTUR_DEVICE float bias(int m, int patch, uint32_t channel) {
+    return shared_load<float>(4 * channel + kBiasOffset + 4 * (m * kChannels + patch * kPatch));
+  }
   static VOLTUR_DEVICE uint32_t factor_entry(uint32_t stage, uint32_t row) {
-    return kFactorOffset + 4 * (stage * kRows + row);
+    return kFactorOffset + sizeof(RowFactors) * (stage * kRows + row);
   }
 
   const ProductArguments& args_;
   uint32_t warp_, warp_row_, warp_channel_;
   PatchLayout layout_;
   int group_, first_row_, channel_;
+  float units_[kMatrices];
 };
 
 }  // namespace voltur

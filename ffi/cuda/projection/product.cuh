@@ -1,5 +1,6 @@
-// The product loop that projections are made of, in two orders. For every finished tile of rows,
-// each calls epilogue(sums, stage of the factor table), and then writes the sums of matrix 0.
+// The product loop that projections are made of, in two orders. For every tile of rows, each calls
+// an epilogue's fetch(row) to start any reads, combine(sums, stage of the factor table) for each
+// warp's sums, and store(row) once the results lie in their tiles.
 #pragma once
 
 #include "cuda/projection/block.cuh"
@@ -51,7 +52,7 @@ class WeightCopy {
 
 // For shallow products: the weights stay in registers while tile after tile of x passes.
 template <class Block, class Epilogue>
-VOLTUR_DEVICE void stationary_product(const Block& block, Epilogue epilogue) {
+VOLTUR_DEVICE void stationary_product(const Block& block, Epilogue& epilogue) {
   typename Block::Weights weights[plan::kStationaryDepth / kPatch];
   WeightCopy<Block> weight_copy(block);
 #pragma unroll
@@ -69,7 +70,7 @@ VOLTUR_DEVICE void stationary_product(const Block& block, Epilogue epilogue) {
   const int rows = block.args().rows, row_step = block.args().row_blocks * Block::kRows;
   XCopy<Block, Edge::kStale> x_copy(block);  // stale rows are never written out
   x_copy.fetch(Block::x_tile(0));
-  uint32_t factor = block.fetch_factor(block.first_row());
+  RowFactors factor = block.fetch_factor(block.first_row());
   uint32_t stage = 0;
   int row = block.first_row();
 #pragma unroll 1
@@ -83,7 +84,8 @@ VOLTUR_DEVICE void stationary_product(const Block& block, Epilogue epilogue) {
       factor = block.fetch_factor(row + row_step);
     }
     // The results trail by a tile, so that they drain while the next is multiplied.
-    if (row != block.first_row()) block.store(row - row_step);
+    if (row != block.first_row()) epilogue.store(row - row_step);
+    epilogue.fetch(row);
 #pragma unroll 1
     for (int pass = 0; pass < Block::kRowPasses; ++pass) {
       auto sums = block.start(pass);
@@ -91,18 +93,18 @@ VOLTUR_DEVICE void stationary_product(const Block& block, Epilogue epilogue) {
       for (int k = 0; k < plan::kStationaryDepth; k += kPatch) {
         block.multiply(sums, Block::x_tile(stage), k, weights[k / kPatch]);
       }
-      epilogue(sums, stage);
+      epilogue.combine(sums, stage);
       if (pass == 0) sync_block();
       block.put(sums);
     }
   }
   sync_block();
-  block.store(row - row_step);
+  epilogue.store(row - row_step);
 }
 
 // For any depth: the sums of one tile stay in registers while x and the weights pass.
 template <class Block, class Epilogue>
-VOLTUR_DEVICE void streamed_product(const Block& block, Epilogue epilogue) {
+VOLTUR_DEVICE void streamed_product(const Block& block, Epilogue& epilogue) {
   XCopy<Block, Edge::kZero> x_copy(block);
   WeightCopy<Block> weight_copy(block);
   x_copy.fetch(Block::x_tile(0));
@@ -126,11 +128,21 @@ VOLTUR_DEVICE void streamed_product(const Block& block, Epilogue epilogue) {
       block.multiply(sums, Block::x_tile(stage), k, block.load_weights(stage, k));
     }
   }
-  epilogue(sums, 0);
+  epilogue.fetch(block.first_row());
+  epilogue.combine(sums, 0);
   sync_block();
   block.put(sums);
   sync_block();
-  block.store(block.first_row());
+  epilogue.store(block.first_row());
+}
+
+template <class Config, class Block, class Epilogue>
+VOLTUR_DEVICE void run_product(const Block& block, Epilogue& epilogue) {
+  if constexpr (Config::kTiles.stationary) {
+    stationary_product(block, epilogue);
+  } else {
+    streamed_product(block, epilogue);
+  }
 }
 
 }  // namespace voltur

@@ -6,23 +6,21 @@
 
 namespace voltur {
 
-// An operand, and the elements from one group's to the next: zero if the groups share it.
-template <class Pointer>
-struct Grouped {
-  Pointer data;
-  int64_t group_stride;
-};
-
 constexpr int kMaxMatrices = 2;
 
 struct ProductArguments {
   Grouped<const Half*> x, weights[kMaxMatrices];
   Grouped<AnyArray> biases[kMaxMatrices], row_factors;
+  // Where bfloat16 comes as float16, a sum is multiplied by its row's unit and by its matrix's.
+  Grouped<const float*> row_units, matrix_units;
   int rows, depth, channels;
   int row_blocks;  // see plan::ProjectionPlan
-  // The channels are cut into one or two parts of equal width, each an array of its own.
+};
+
+// The channels are cut into one or two parts of equal width, each an array of its own.
+struct ResultParts {
   Half* parts[2];
-  int part_channels;
+  int channels;  // of one
 };
 
 // The numbers are part of the calling convention.
@@ -31,9 +29,23 @@ enum class Activation { kSigmoid = 0, kSwish = 1, kGelu = 2, kRelu = 3 };
 struct GatedArguments {
   ProductArguments product;  // matrix 0 projects and matrix 1 gates
   Activation activation;
+  Dtype dtype;
 };
 
-void launch_gated(const plan::ProjectionPlan& plan, bool channel_major, const GatedArguments& args,
-                  Stream stream);
+struct GatedForwardArguments : GatedArguments {
+  ResultParts results;
+};
+
+// Channels are padded as the weights' are.
+struct GatedBackwardArguments : GatedArguments {
+  Grouped<const Half*> cotangent;
+  Grouped<const float*> gradient_scales;  // one per matrix, to bring bfloat16's range into float16's
+  Half* gradients;   // of the two products: [group, rows, matrix, channels]
+  float* bias_sums;  // [group, partial_sums, matrix, channels], or null
+  int partial_sums;
+};
+
+void launch_gated(const plan::ProjectionPlan&, bool channel_major, const GatedForwardArguments&, Stream);
+void launch_gated_backward(const plan::ProjectionPlan&, const GatedBackwardArguments&, Stream);
 
 }  // namespace voltur

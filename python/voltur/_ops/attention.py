@@ -1,93 +1,18 @@
-"""Dot-product attention."""
+"""Dot-product attention's arguments."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any, ClassVar
+import math
+import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from voltur import _call, _plan
-from voltur._call import Operands
-from voltur._loader import Library
+from voltur._batching import Arrays
 from voltur._ops import checks
-
-
-@dataclass(frozen=True)
-class Attention:
-    """Operands: query, key, value, bias and mask, all of rank 4."""
-
-    name: ClassVar[str] = "dot_product_attention"
-    scale: float
-    heads_first: bool
-
-    def _by_head(self, x: jax.Array) -> jax.Array:
-        return x if self.heads_first else x.swapaxes(1, 2)
-
-    def sizes(self, x: jax.Array) -> tuple[int, int, int]:
-        """Heads, length and head dim."""
-        first, second, dim = x.shape[-3:]
-        return (first, second, dim) if self.heads_first else (second, first, dim)
-
-    def reference(self, operands: Operands) -> jax.Array:
-        query, key, value = map(self._by_head, operands[:3])
-        bias, mask = operands[3:]
-        wide = jnp.promote_types(query.dtype, jnp.float32)
-        repeats = query.shape[1] // max(key.shape[1], 1)
-        key, value = (jnp.repeat(x, repeats, axis=1) for x in (key, value))
-        logits = jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=wide) * self.scale
-        if bias is not None:
-            logits += bias.astype(wide)
-        if mask is not None:
-            logits = jnp.where(mask, logits, -jnp.inf)
-        top = jnp.max(logits, axis=-1, keepdims=True, initial=np.finfo(wide).min)
-        weights = jnp.exp(logits - jax.lax.stop_gradient(top))
-        total = weights.sum(axis=-1, keepdims=True)
-        output = jnp.einsum(
-            "bhqk,bhkd->bhqd", weights.astype(value.dtype), value, preferred_element_type=wide
-        )
-        return self._by_head(output / jnp.where(total == 0, 1, total)).astype(query.dtype)
-
-    def _stored_bias_keys(self, operands: Operands) -> int | None:
-        """The row length at which the bias goes to the kernel, if it is a float16 matrix."""
-        query, key, _, bias, _ = operands
-        scores = (self.sizes(query)[1], self.sizes(key)[1])
-        if bias is None or bias.dtype != jnp.float16 or bias.shape[2:] != scores:
-            return None
-        return _plan.stored_bias_keys(scores[1], bias.size, query.size)
-
-    def plan(self, operands: Operands, sm: int) -> _plan.Launch:
-        query, _, value, bias, mask = operands
-        checks.require_dtype("query", query, ["float16"])
-        checks.require_dtype("bias", bias, checks.KERNEL_FLOATS)
-        heads, queries, key_dim = self.sizes(query)
-        _, keys, value_dim = self.sizes(value)
-        has_bias, pitch = bias is not None, self._stored_bias_keys(operands)
-        return _plan.attention(
-            *(sm, query.shape[0], heads, queries, keys, key_dim, value_dim, self.scale, has_bias),
-            bias_is_aligned=pitch is not None and pitch % 8 == 0,
-            bias_varies_by_batch=has_bias and bias.shape[0] > 1,
-            mask_varies_by_query=mask is not None and mask.shape[2] > 1,
-        )
-
-    def kernel(self, operands: Operands, library: Library) -> jax.Array:
-        query, key, value = (
-            checks.pad_last_axis(x, _plan.stored_head_dim(x.shape[-1])) for x in operands[:3]
-        )
-        bias, mask = operands[3:]
-        if pitch := self._stored_bias_keys(operands):
-            bias = checks.pad_last_axis(bias, pitch)
-        (output,) = _call.call_handler(
-            library,
-            "attention",
-            (query, key, value, bias, mask),
-            [jax.ShapeDtypeStruct((*query.shape[:-1], value.shape[-1]), query.dtype)],
-            scale=np.float32(self.scale),
-            heads_first=self.heads_first,
-        )
-        return output[..., : operands[2].shape[-1]]
+from voltur._ops.attention_op import Attention
 
 
 def _check_sizes(op: Attention, query: jax.Array, key: jax.Array, value: jax.Array) -> None:
@@ -124,16 +49,45 @@ def _per_score(name: str, x: jax.Array, scores: tuple[int, ...]) -> jax.Array:
     return x.reshape(shape)
 
 
-def _over_batch_axes(op: Attention, implementation: str | None, operands: Operands) -> Any:
+def _lengths(name: str, value: Any, batch: tuple[int, ...], most: int) -> jax.Array | None:
+    if value is None:
+        return None
+    lengths = checks.array(name, value)
+    if not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {lengths.dtype}; expected an integer dtype")
+    if batch or lengths.shape != (1,):  # which jax.nn takes for unbatched arrays
+        checks.shaped(name, lengths, batch)
+    if lengths.dtype != jnp.int32:
+        lengths = jnp.clip(lengths, 0, min(most, jnp.iinfo(lengths.dtype).max)).astype(jnp.int32)
+    return lengths.reshape(*batch, 1, 1, 1)
+
+
+def _band(is_causal: bool, window: Any) -> tuple[int, int]:
+    """How many keys a query sees before and after its own position."""
+    limit = _plan.MAX_AXIS
+    sides = (limit, limit) if window is None else window
+    try:
+        before, after = map(operator.index, sides if isinstance(sides, tuple | list) else [sides] * 2)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"local_window_size is {window!r}; expected an int or a pair of ints, known at trace time"
+        ) from None
+    return max(-limit, min(before, limit)), max(-limit, min(after, 0 if is_causal else limit))
+
+
+def _over_batch_axes(op: Attention, implementation: str | None, operands: Arrays) -> Any:
     """Runs the op, which takes one batch axis, on any number of them."""
-    rank = operands[0].ndim
-    if rank == 3:
-        return _call.run(op, implementation, jax.tree.map(lambda x: x[None], operands))[0]
-    if rank == 4:
+    batch = operands[0].shape[:-3]
+    if len(batch) == 1:
         return _call.run(op, implementation, operands)
-    size = operands[0].shape[0]
-    axes = tuple(0 if x is not None and x.shape[0] == size else None for x in operands)
-    operands = jax.tree.map(lambda x: x if x.shape[0] == size else x[0], operands)
+    # Merged axes let the kernels sum a shared bias's gradient, where vmap would hold its terms.
+    mergeable = all(x is None or x.shape[:-3] in (batch, (1,) * len(batch)) for x in operands)
+    if mergeable and not any(jax.typeof(operands[0]).sharding.spec[1 : len(batch)]):
+        merged = jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]), operands)
+        results = _call.run(op, implementation, merged)
+        return jax.tree.map(lambda y: y.reshape(*batch, *y.shape[1:]), results)
+    axes = tuple(0 if x is not None and len(x) == batch[0] else None for x in operands)
+    operands = jax.tree.map(lambda x: x if len(x) == batch[0] else x[0], operands)
     return jax.vmap(functools.partial(_over_batch_axes, op, implementation), (axes,))(operands)
 
 
@@ -145,10 +99,17 @@ def dot_product_attention(
     mask: ArrayLike | None = None,
     *,
     scale: float | None = None,
-    layout: str = "seq",
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
     implementation: str | None = None,
-) -> jax.Array:
-    """softmax(scale * query key^T + bias) value, over the keys that `mask` leaves visible.
+    return_residual: bool = False,
+    layout: str = "seq",
+    sinks: ArrayLike | None = None,
+    logits_soft_cap: float | None = None,
+) -> Any:
+    """softmax(scale * query key^T + bias) value, as `jax.nn.dot_product_attention`.
 
     A query that sees no key gives zeros. A bias of -inf hides a key as the mask does.
 
@@ -159,26 +120,54 @@ def dot_product_attention(
         bias: Broadcasts to [..., heads, queries, keys].
         mask: Boolean, true where a key is visible. Broadcasts as `bias` does.
         scale: By default 1 / sqrt(dim).
-        layout: "seq" or "heads". Both are read in place.
+        is_causal: Query i sees only the keys up to i.
+        query_seq_lengths: Integers [...]. Queries from there on give zeros.
+        key_value_seq_lengths: Integers [...]. Keys from there on are hidden.
+        local_window_size: (left, right), or one int for both. Query i sees only the keys from
+            i - left to i + right.
         implementation: None, "xla", "sm70", "sm75", "sm80", or one of those three with "-host".
+        return_residual: Also give the log of the softmax's denominator. It has no gradient.
+        layout: "seq" or "heads". Both are read in place.
+        sinks: [heads]. The logit of one more key, which every query sees and whose value is zero.
+        logits_soft_cap: Replaces each scaled product x by cap * tanh(x / cap), before the bias.
 
     Returns:
-        An array like `query`, with `value`'s dim.
+        An array like `query`, with `value`'s dim. With `return_residual`, also one like `query`
+        without its last axis.
     """
     query = checks.floating("query", query)
     key = checks.like("key", key, "query", query)
     value = checks.like("value", value, "query", query)
     if scale is None:
         scale = max((*query.shape[-1:], 1)) ** -0.5
-    heads_first = checks.one_of("layout", layout, ("seq", "heads")) == "heads"
-    op = Attention(checks.number("scale", scale), heads_first)
+    cap = 0.0 if logits_soft_cap is None else checks.number("logits_soft_cap", logits_soft_cap)
+    if logits_soft_cap is not None and not 1e-30 < cap < 1e30:
+        raise ValueError(f"logits_soft_cap is {cap}; expected None or a number from 1e-30 to 1e30")
+    op = Attention(
+        checks.number("scale", scale),
+        checks.one_of("layout", layout, ("seq", "heads")) == "heads",
+        cap,
+        *_band(is_causal, local_window_size),
+        statistics=bool(return_residual),
+    )
     _check_sizes(op, query, key, value)
-    scores = (*query.shape[:-3], *op.sizes(query)[:2], op.sizes(key)[1])
+    batch, (heads, queries, _), keys = query.shape[:-3], op.sizes(query), op.sizes(key)[1]
+    scores = (*batch, heads, queries, keys)
     if bias is not None:
         bias = _per_score("bias", checks.floating("bias", bias), scores)
     if mask is not None:
         mask = _per_score("mask", checks.array("mask", mask), scores)
         if mask.dtype != jnp.bool_:
             raise TypeError(f"mask has dtype {mask.dtype}; expected bool")
-    output: jax.Array = _over_batch_axes(op, implementation, (query, key, value, bias, mask))
-    return output
+    sinks = checks.optional_vector("sinks", sinks, heads)
+    operands = (
+        *(query, key, value, bias, mask),
+        _lengths("query_seq_lengths", query_seq_lengths, batch, queries),
+        _lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys),
+        None if sinks is None else _per_score("sinks", sinks[:, None, None], scores),
+    )
+    output, *rest = _over_batch_axes(op, implementation, operands)
+    if not return_residual:
+        return output
+    top, total = jnp.split(jax.lax.stop_gradient(rest[0]), 2, -1)
+    return output, op.by_head(top + jnp.log(total))[..., 0].astype(query.dtype)

@@ -1,22 +1,25 @@
 """Layer norm and RMS norm over the last axis."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from voltur import _call, _plan
-from voltur._call import Operands
+from voltur._batching import Arrays, call_handler
 from voltur._loader import Library
 from voltur._ops import checks
+from voltur._sharding import Axes, row_axes
 
 
 @dataclass(frozen=True)
 class Norm:
     """Operands: x, scale and offset."""
 
+    recording: ClassVar[None] = None
     eps: float
     center: bool
 
@@ -24,7 +27,7 @@ class Norm:
     def name(self) -> str:
         return "layer_norm" if self.center else "rms_norm"
 
-    def reference(self, operands: Operands) -> jax.Array:
+    def reference(self, operands: Arrays) -> Arrays:
         x, scale, offset = operands
         y: jax.Array = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         if self.center:
@@ -34,26 +37,54 @@ class Norm:
             y *= scale
         if offset is not None:
             y += offset
-        return y.astype(x.dtype)
+        return (y.astype(x.dtype),)
 
-    def plan(self, operands: Operands, sm: int) -> _plan.Launch:
+    def axes(self, operands: Arrays) -> tuple[Sequence[Axes], Sequence[Axes]]:
+        rows = (*row_axes(operands[0].ndim - 1), None)
+        return [rows, (None,), (None,)], [rows]
+
+    def plan(self, operands: Arrays, sm: int, backward: bool) -> Sequence[_plan.Launch]:
         for name, operand in zip(("x", "scale", "offset"), operands, strict=True):
             checks.require_dtype(name, operand, checks.KERNEL_FLOATS)
         x = operands[0]
-        return _plan.norm(x.size // x.shape[-1], x.shape[-1], x.dtype.itemsize)
+        return [_plan.norm(x.size // x.shape[-1], x.shape[-1], x.dtype.itemsize, backward)]
 
-    def kernel(self, operands: Operands, library: Library) -> jax.Array:
-        x = operands[0]
+    def forward(self, library: Library, operands: Arrays) -> Arrays:
+        x, scale, offset = operands
         rows = x.reshape(-1, x.shape[-1])
-        (output,) = _call.call_handler(
-            library,
-            "norm",
-            (rows, *jax.tree.map(lambda p: p.astype(jnp.float32), operands[1:])),
-            [jax.ShapeDtypeStruct(rows.shape, x.dtype)],
-            eps=np.float32(self.eps),
+        (output,) = call_handler(
+            library, "norm", (rows, _wide(scale), _wide(offset)), ((rows.shape, x.dtype),),
+            eps=self.eps,
             center=self.center,
         )
-        return output.reshape(x.shape)
+        return (output.reshape(x.shape),)
+
+    def backward(
+        self,
+        library: Library,
+        operands: Arrays,
+        recorded: Arrays,
+        cotangents: Arrays,
+        wanted: Sequence[bool],
+    ) -> Arrays:
+        x, scale, _ = operands
+        rows = x.reshape(-1, x.shape[-1])
+        partial_sums = (self.plan(operands, library.sm, True)[0].blocks, x.shape[-1]), "float32"
+        kinds = ((rows.shape, x.dtype), partial_sums, partial_sums)
+        gradient, *sums = call_handler(
+            library, "norm_backward", (rows, _wide(scale), cotangents[0].reshape(rows.shape)),
+            tuple(kind if want else None for kind, want in zip(kinds, wanted, strict=True)),
+            eps=self.eps,
+            center=self.center,
+        )
+        return (
+            None if gradient is None else gradient.reshape(x.shape),
+            *(None if s is None else s.sum(0).astype(p.dtype) for s, p in zip(sums, operands[1:], strict=True)),
+        )
+
+
+def _wide(parameter: jax.Array | None) -> jax.Array | None:
+    return None if parameter is None else parameter.astype(jnp.float32)
 
 
 def _norm(
@@ -70,7 +101,7 @@ def _norm(
     eps = checks.number("eps", eps)
     if eps < 0:
         raise ValueError(f"eps is {eps}; expected a number that is not negative")
-    output: jax.Array = _call.run(Norm(eps, center), implementation, (x, scale, offset))
+    output: jax.Array = _call.run(Norm(eps, center), implementation, (x, scale, offset))[0]
     return output
 
 

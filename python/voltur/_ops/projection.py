@@ -1,18 +1,19 @@
 """The gated dual projection."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from voltur import _call, _plan
-from voltur._call import Operands
+from voltur._batching import Arrays, call_handler
 from voltur._loader import Library
-from voltur._ops import checks
+from voltur._ops import checks, rescale
+from voltur._sharding import Axes, row_axes
 
 # In the order of Activation in ffi/cuda/projection/projection.h.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -28,11 +29,12 @@ class GatedProjection:
     """Operands: x, wp, bp, wg, bg and mask. The result is a tuple of `parts` arrays."""
 
     name: ClassVar[str] = "gated_dual_proj"
+    recording: ClassVar[None] = None
     activation: str
     parts: int
     channel_major: bool
 
-    def reference(self, operands: Operands) -> tuple[jax.Array, ...]:
+    def reference(self, operands: Arrays) -> Arrays:
         x, wp, bp, wg, bg, mask = operands
         wide = jnp.promote_types(x.dtype, jnp.float32)
 
@@ -46,30 +48,115 @@ class GatedProjection:
         parts = jnp.split(y.astype(x.dtype), self.parts, axis=-1)
         return tuple(jnp.moveaxis(part, -1, 0) if self.channel_major else part for part in parts)
 
-    def plan(self, operands: Operands, sm: int) -> _plan.Launch:
+    def axes(self, operands: Arrays) -> tuple[Sequence[Axes], Sequence[Axes]]:
+        rows, channels = row_axes(operands[0].ndim - 1), "channels" if self.parts == 1 else None
+        result = (channels, *rows) if self.channel_major else (*rows, channels)
+        return [(*rows, None), *[(None, channels), (channels,)] * 2, rows], [result] * self.parts
+
+    def plan(self, operands: Arrays, sm: int, backward: bool) -> Sequence[_plan.Launch]:
         x, wp, bp, _, bg, mask = operands
-        checks.require_dtype("x", x, ["float16"])
+        checks.require_dtype("x", x, checks.HALVES)
         for name, operand in {"bp": bp, "bg": bg, "mask": mask}.items():
             checks.require_dtype(name, operand, ("bool", *checks.KERNEL_FLOATS))
-        return _plan.gated(sm, x.size // x.shape[-1], *wp.shape)
+        depth, channels = wp.shape
+        return [_plan.gated(sm, x.size // depth, depth, channels, backward)]
 
-    def kernel(self, operands: Operands, library: Library) -> tuple[jax.Array, ...]:
-        x, wp, bp, wg, bg, mask = operands
-        rows, width = x.reshape(-1, x.shape[-1]), wp.shape[1] // self.parts
-        wp, wg = (checks.pad_last_axis(w, _plan.stored_channels(w.shape[1])) for w in (wp, wg))
-
-        def shape(*row_axes: int) -> tuple[int, ...]:
-            return (width, *row_axes) if self.channel_major else (*row_axes, width)
-
-        parts = _call.call_handler(
-            library,
-            "gated_dual_proj",
-            (rows, wp, bp, wg, bg, None if mask is None else mask.reshape(-1)),
-            [jax.ShapeDtypeStruct(shape(len(rows)), x.dtype)] * self.parts,
-            activation=np.int32(list(ACTIVATIONS).index(self.activation)),
+    def _call(self, library: Library, handler: str, operands: Arrays, results: Arrays) -> Arrays:
+        return call_handler(
+            library, handler, operands, results,
+            activation=list(ACTIVATIONS).index(self.activation),
             channel_major=self.channel_major,
         )
-        return tuple(part.reshape(shape(*x.shape[:-1])) for part in parts)
+
+    def forward(self, library: Library, operands: Arrays) -> Arrays:
+        given, width = operands[0], operands[1].shape[1] // self.parts
+        x, wp, bp, wg, bg, mask = _stored(operands)
+        row_units = weight_units = None
+        if checks.is_rescaled(x, library):
+            x, row_units = rescale.to_halves(x, axis=1)
+            (wp, p_unit), (wg, g_unit) = rescale.to_halves(wp), rescale.to_halves(wg)
+            weight_units = jnp.stack([p_unit, g_unit])
+
+        def shape(*rows: int) -> tuple[int, ...]:
+            return (width, *rows) if self.channel_major else (*rows, width)
+
+        parts = self._call(
+            library, "gated_dual_proj", (x, wp, bp, wg, bg, mask, row_units, weight_units),
+            ((shape(len(x)), given.dtype),) * self.parts,
+        )
+        return tuple(part.reshape(shape(*given.shape[:-1])) for part in parts)
+
+    def backward(
+        self,
+        library: Library,
+        operands: Arrays,
+        recorded: Arrays,
+        cotangents: Arrays,
+        wanted: Sequence[bool],
+    ) -> Arrays:
+        cotangent = jnp.concatenate(
+            [jnp.moveaxis(y, 0, -1) if self.channel_major else y for y in cotangents], -1
+        )
+        gradients = [*self._through_products(library, operands, cotangent, wanted), None]
+        if wanted[5]:
+            plain = dataclasses.replace(self, parts=1, channel_major=False)
+            (unmasked,) = plain.forward(library, (*operands[:5], None))
+            gradients[5] = (unmasked.astype(jnp.float32) * cotangent).sum(-1)
+        return tuple(
+            y.astype(x.dtype).reshape(x.shape) if want else None
+            for y, x, want in zip(gradients, operands, wanted, strict=True)
+        )
+
+    def _through_products(
+        self, library: Library, operands: Arrays, cotangent: jax.Array, wanted: Sequence[bool]
+    ) -> Arrays:
+        """The gradients of x, wp, bp, wg and bg. XLA drops the products that go unused."""
+        x, wp, bp, wg, bg, mask = _stored(operands)
+        (rows, depth), channels, width = x.shape, cotangent.shape[-1], wp.shape[1]
+        cotangent = checks.pad_last_axis(cotangent.reshape(rows, channels), width)
+        bp, bg = jax.tree.map(lambda b: checks.pad_last_axis(b, width), (bp, bg))
+        units = scales = None
+        # What the products of the kernel's gradients with x and with the weights are multiples of.
+        x_unit = weight_unit = gradient_units = jnp.float32(1)
+        weights = jnp.concatenate([wp, wg], 1)
+        if rescaled := checks.is_rescaled(x, library):
+            scales = 1 / rescale.unit(_gradient_bounds((x, wp, bp, wg, bg, mask), cotangent, self.activation))
+            gradient_units = jnp.repeat(1 / scales, width)
+            weights, weight_unit = rescale.to_halves(weights * gradient_units)
+            (x, x_unit), (wp, p_unit), (wg, g_unit) = map(rescale.to_halves, (x, wp, wg))
+            units = x_unit * jnp.stack([p_unit, g_unit])
+        partial_sums = _plan.gated_partial_sums(library.sm, rows, depth, width)
+        products, sums = self._call(
+            library, "gated_dual_proj_backward",
+            (x, wp, bp, wg, bg, mask, None, units, cotangent, scales),
+            (
+                ((rows, 2 * width), x.dtype),
+                ((partial_sums, 2 * width), "float32") if wanted[2] or wanted[4] else None,
+            ),
+        )
+        dx = jnp.einsum("rc,dc->rd", products, weights, preferred_element_type="float32" if rescaled else None)
+        dw = jnp.einsum("rd,rc->dc", x, products, preferred_element_type="float32")
+        dwp, dwg = (y[:, :channels] for y in jnp.split(dw * x_unit * gradient_units, 2, 1))
+        dbp, dbg = (None, None) if sums is None else sums.sum(0).reshape(2, width)[:, :channels]
+        return dx * weight_unit if rescaled else dx, dwp, dbp, dwg, dbg
+
+
+def _stored(operands: Arrays) -> Arrays:
+    """As the handlers take them."""
+    x, wp, bp, wg, bg, mask = operands
+    wp, wg = (checks.pad_last_axis(w, _plan.stored_channels(w.shape[1])) for w in (wp, wg))
+    return x.reshape(-1, x.shape[-1]), wp, bp, wg, bg, None if mask is None else mask.reshape(-1)
+
+
+def _gradient_bounds(operands: Arrays, cotangent: jax.Array, activation: str) -> jax.Array:
+    """On the gradients of the two products. No activation is steeper than 2, or above its input."""
+    x, wp, bp, wg, bg, mask = operands
+    p, g = (
+        rescale.peak(x) * rescale.peak(jnp.abs(w).sum(0, "float32")) + (0 if b is None else rescale.peak(b))
+        for w, b in ((wp, bp), (wg, bg))
+    )
+    gate = jnp.ones_like(g) if activation == "sigmoid" else g
+    return jnp.stack([gate, 2 * p]) * rescale.peak(cotangent) * (1 if mask is None else rescale.peak(mask))
 
 
 def gated_dual_proj(

@@ -36,14 +36,14 @@ class PatchLayout {
   VOLTUR_DEVICE uint32_t column(int slot) const { return index_[slot] % 16; }
 
   // Rounds a patch into the first 16 rows of a tile.
-  template <class Tile>
+  template <class T, class Tile>
   VOLTUR_DEVICE void store(const Patch& patch, const Tile& tile, uint32_t warp_column,
                            int first_column) const {
 #pragma unroll
     for (int s = 0; s < 8; ++s) {
       const uint32_t index = unhoisted(index_[s]);
       shared_store(tile.at(index / 16, warp_column + index % 16, 0, first_column),
-                   to_half(patch.slot[s]));
+                   from_float<T>(patch.slot[s]));
     }
   }
 
@@ -59,9 +59,10 @@ VOLTUR_DEVICE PatchOperand load_patch(const Tile& tile, int row, uint32_t warp_c
   return wmma_load<kLeft, !kTransposed>(tile.at(0, warp_column, row, column), Tile::kPitch / 2);
 }
 
-template <bool kTransposed>
+template <class T, bool kTransposed>
 VOLTUR_DEVICE void multiply_patches(Patch& sum, const PatchOperand& left,
                                     const PatchOperand& right) {
+  static_assert(std::is_same_v<T, Half>);
   wmma_multiply<!kTransposed>(sum.slot, left, right);
 }
 

@@ -64,17 +64,27 @@ VOLTUR_DEVICE Operand<kRows, kDepth> load_operand(const Tile& tile, int first_co
   return operand;
 }
 
-// Reads a float16 tile into the layout of scores.
-template <int kRows, int kColumns, class Tile>
-VOLTUR_DEVICE Packed<Scores<kRows, kColumns>> load_scores(const Tile& tile) {
+// Reads the rows from `row` on, a multiple of kRows, of a 16-bit tile or of its transpose.
+template <int kRows, int kColumns, bool kTransposed, class Tile>
+VOLTUR_DEVICE auto load_scores(const Tile& tile, uint32_t row) {
   using Result = Scores<kRows, kColumns>;
-  Packed<Result> scores;
+  Packed<Result, typename Tile::Element> scores;
 #pragma unroll
   for (int i = 0; i < Result::kLaneRows; ++i) {
 #pragma unroll
     for (int j = 0; j < Result::kLaneColumns; j += 4) {
-      const auto run = shared_load<Words<2>>(
-          tile.at(Result::first_row(), Result::first_column(), Result::row(i), 2 * j));
+      Words<2> run{};
+      if constexpr (kTransposed) {
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          const uint32_t bits = shared_load<uint16_t>(tile.at(
+              Result::first_column(), row + Result::first_row(), 2 * j + e, Result::row(i)));
+          run.word[e / 2] |= bits << e % 2 * 16;
+        }
+      } else {
+        run = shared_load<Words<2>>(tile.from_row(row).at(
+            Result::first_row(), Result::first_column(), Result::row(i), 2 * j));
+      }
       scores.pair[i][j / 2] = run.word[0];
       scores.pair[i][j / 2 + 1] = run.word[1];
     }
@@ -83,14 +93,14 @@ VOLTUR_DEVICE Packed<Scores<kRows, kColumns>> load_scores(const Tile& tile) {
 }
 
 // The two lanes of a row pair swap halves, so that each ends with one whole row.
-template <int kRows, int kColumns>
+template <class T, int kRows, int kColumns>
 VOLTUR_DEVICE Operand<kRows, kColumns> to_operand(const Scores<kRows, kColumns>& scores) {
   const bool second = lane_index() & 2;
   Operand<kRows, kColumns> operand;
 #pragma unroll
   for (int j = 0; j < kColumns / 2; j += 2) {
-    const uint32_t upper = pack_halves(scores.at[0][j], scores.at[0][j + 1]);
-    const uint32_t lower = pack_halves(scores.at[1][j], scores.at[1][j + 1]);
+    const uint32_t upper = pack<T>(scores.at[0][j], scores.at[0][j + 1]);
+    const uint32_t lower = pack<T>(scores.at[1][j], scores.at[1][j + 1]);
     const uint32_t received = shuffle_xor(second ? upper : lower, 2);
     const int pair = Scores<kRows, kColumns>::column(j) / 2;
     operand.pair[pair] = second ? received : upper;

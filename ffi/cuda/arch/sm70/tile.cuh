@@ -4,9 +4,3 @@
 #include "cuda/arch/register_transfer.cuh"
 #include "cuda/arch/sm70/patch.cuh"
 #include "cuda/arch/sm70/rows.cuh"
-
-namespace voltur {
-
-constexpr plan::Architecture kArchitecture = plan::Architecture::kSm70;
-
-}  // namespace voltur

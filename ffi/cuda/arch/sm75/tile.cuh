@@ -5,11 +5,10 @@
 
 namespace voltur {
 
-constexpr plan::Architecture kArchitecture = plan::Architecture::kSm75;
-
+template <class T>
 VOLTUR_DEVICE void multiply_16x8x16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-  mma_16x8x8(c, {a[0], a[1]}, b[0]);
-  mma_16x8x8(c, {a[2], a[3]}, b[1]);
+  mma_16x8x8<T>(c, {a[0], a[1]}, b[0]);
+  mma_16x8x8<T>(c, {a[2], a[3]}, b[1]);
 }
 
 }  // namespace voltur

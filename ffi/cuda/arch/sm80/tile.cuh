@@ -5,7 +5,7 @@
 
 namespace voltur {
 
-constexpr plan::Architecture kArchitecture = plan::Architecture::kSm80;
+constexpr bool kCopiesAreAsync = true;
 
 struct ChunkTransfer {
   VOLTUR_DEVICE void fetch(uint32_t destination, const void* source, bool valid) {
@@ -16,8 +16,9 @@ struct ChunkTransfer {
 
 VOLTUR_DEVICE void finish_transfers() { wait_async_copies(); }
 
+template <class T>
 VOLTUR_DEVICE void multiply_16x8x16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-  mma_16x8x16(c, a, b);
+  mma_16x8x16<T>(c, a, b);
 }
 
 }  // namespace voltur

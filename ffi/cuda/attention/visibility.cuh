@@ -1,0 +1,111 @@
+// Which scores count, as words with a bit per column.
+#pragma once
+
+#include "cuda/attention/head.cuh"
+
+namespace voltur {
+
+// The mask's flags from a key on. Null for a mask per query, which the general bias path applies.
+VOLTUR_DEVICE const uint8_t* key_flags(const AttentionArguments& args, const Head& head, int key) {
+  return args.mask.data != nullptr && !args.mask_per_query ? head.at(args.mask, 0, key) : nullptr;
+}
+
+// Walks `count` columns, kStep at a time. One is visible unless it has a flag that is false.
+template <int kStep>
+class ColumnMask {
+ public:
+  VOLTUR_DEVICE ColumnMask(const uint8_t* flags, int stride, int count)
+      : stride_(kStep * stride),
+        flag_(flags + lane_index() * stride),
+        columns_(lane_index() < kStep ? count - lane_index() : 0),
+        flags_(flags == nullptr ? 0 : columns_) {}
+
+  // The halves of reading the next step's flags.
+  VOLTUR_DEVICE void fetch() {
+    if (column_ < flags_) held_ = global_load<uint8_t>(flag_);
+  }
+
+  VOLTUR_DEVICE void land() {
+    visible_ = ballot(column_ < columns_ && held_ != 0);
+    flag_ += stride_;
+    column_ += kStep;
+  }
+
+  VOLTUR_DEVICE uint32_t visible() const { return visible_; }
+
+ private:
+  uint32_t stride_;
+  const uint8_t* flag_;
+  int columns_, flags_;  // that exist from this lane's column on
+  int column_ = 0;
+  uint32_t held_ = 1, visible_;
+};
+
+// Sets the hidden columns to -inf.
+template <class Scores>
+VOLTUR_DEVICE void hide_columns(Scores& scores, uint32_t visible) {
+  visible >>= Scores::first_column();
+#pragma unroll
+  for (int j = 0; j < Scores::kLaneColumns; ++j) {
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+      if (!(visible >> Scores::column(j) & 1)) scores.at[i][j] = -kInfinity;
+    }
+  }
+}
+
+// The same on pairs, at half the cost.
+template <class Scores, class T>
+VOLTUR_DEVICE void hide_columns(Packed<Scores, T>& halves, uint32_t visible) {
+  constexpr uint32_t kMinusInfinities = std::is_same_v<T, Half> ? 0xfc00fc00 : 0xff80ff80;
+  visible >>= Scores::first_column();
+#pragma unroll
+  for (int j = 0; j < Scores::kLaneColumns; j += 2) {
+    const int byte = Scores::column(j) / 8, bit = Scores::column(j) % 8;
+    const uint32_t keep = spread_signs(visible << (7 - bit), visible << (6 - bit), byte);
+#pragma unroll
+    for (int i = 0; i < Scores::kLaneRows; ++i) {
+      uint32_t& pair = halves.pair[i][j / 2];
+      pair = (pair & keep) | (kMinusInfinities & ~keep);
+    }
+  }
+}
+
+// The band of a causal mask or a window, as a strip of kRows rows sees it in steps of kStep.
+template <int kRows, int kStep>
+struct StripBand {
+  int low, high;  // the columns that the first row sees
+
+  // Its columns count from `column`.
+  VOLTUR_DEVICE StripBand(const Band& band, int row, int column = 0)
+      : low(band.low + row - column), high(band.high + row - column) {}
+
+  // The steps that some row sees, of `count` columns.
+  VOLTUR_DEVICE int begin() const { return std::max(low, 0) / kStep * kStep; }
+  VOLTUR_DEVICE int end(int count) const { return std::min(high + kRows, count); }
+
+  VOLTUR_DEVICE bool misses(int column) const {
+    return column + kStep <= low || column >= high + kRows;
+  }
+  VOLTUR_DEVICE bool covers_end(int column) const { return column + kStep - 1 <= high; }
+  VOLTUR_DEVICE bool covers(int column) const {
+    return column >= low + kRows - 1 && covers_end(column);
+  }
+
+  // The columns from `column` on that a row sees.
+  VOLTUR_DEVICE uint32_t word(int row, int column) const {
+    const auto below = [](int end) { return end >= 32 ? ~0u : (1u << std::max(end, 0)) - 1; };
+    return below(high + row - column + 1) & ~below(low + row - column);
+  }
+
+  template <class Scores>
+  VOLTUR_DEVICE void hide(Scores& scores, int column) const {
+    if (covers(column)) return;
+    for_each_element<Scores>([&](int i, int j) {
+      const uint32_t seen = word(Scores::first_row() + Scores::row(i), column + Scores::first_column());
+      if (!(seen >> Scores::column(j) & 1)) scores.at[i][j] = -kInfinity;
+    });
+  }
+};
+
+}  // namespace voltur

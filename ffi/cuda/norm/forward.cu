@@ -1,0 +1,67 @@
+// Layer norm and RMS norm. A row is read once into registers, so the variance can be taken about
+// the mean, where it does not cancel.
+#include "cuda/norm/rows.cuh"
+
+namespace voltur {
+
+template <class T, int kCount, int kLoads, int kRows>
+VOLTUR_KERNEL(kRows == 1 ? plan::kMaxNormWidth / (kCount * kLoads) : 128, kCount == 8 ? 2 : 1)
+norm_kernel(const Dealt<NormForwardArguments> args) {
+  uint32_t group = block_index();
+  const RowShare<T, kCount, kLoads, kRows> share(args, take_digit(group, args.group_blocks));
+  Vector<T, kCount> runs[kRows][kLoads];
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+#pragma unroll
+    for (int load = 0; load < kLoads; ++load) runs[row][load] = share.read(args.x, group, row, load);
+  }
+
+  float mean[kRows], factor[kRows];
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const auto average = [&](auto term, int turn) {
+      float sum = 0;
+#pragma unroll
+      for (int load = 0; load < kLoads; ++load) {
+        if (!share.has(load)) continue;
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) sum += term(to_float(runs[row][load].element[i]));
+      }
+      return share.average(sum, turn);
+    };
+    mean[row] = args.center ? average([](float v) { return v; }, 0) : 0;
+    const float variance = average([&](float v) { return (v - mean[row]) * (v - mean[row]); }, 1);
+    factor[row] = fast_rsqrt(variance + args.eps);
+  }
+
+#pragma unroll
+  for (int load = 0; load < kLoads; ++load) {
+    if (!share.has(load)) continue;
+    float scale[kCount], shift[kCount] = {};
+    share.read_scale(args, group, load, scale);
+    with_parameters<kCount>(args.offset.data, group * args.offset.group_stride + share.column(load),
+                            [&](int i, float value) { shift[i] = value; });
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      float values[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const float normal = (to_float(runs[row][load].element[i]) - mean[row]) * factor[row];
+        values[i] = fmaf(normal, scale[i], shift[i]);
+      }
+      share.write(args, group, row, load, values);
+    }
+  }
+}
+
+template <class T, int kCount, int kLoads, int kRows>
+struct NormKernel {
+  static auto get() { return norm_kernel<T, kCount, kLoads, kRows>; }
+};
+
+void launch_norm(const plan::NormPlan& plan, Dtype dtype, const NormForwardArguments& args,
+                 Stream stream) {
+  launch_dealt<NormKernel>(plan, dtype, Dealt(args, plan, plan::divide_up(args.rows, plan.block_rows())), stream);
+}
+
+}  // namespace voltur

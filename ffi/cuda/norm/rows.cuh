@@ -1,0 +1,124 @@
+// How a norm's rows are dealt to the threads of a block.
+#pragma once
+
+#include "cuda/common/numbers.cuh"
+#include "cuda/norm/norm.h"
+
+namespace voltur {
+
+template <class Arguments>
+struct Dealt : Arguments {
+  int row_threads_log2;
+  int slots;  // rows that a block takes side by side
+  uint32_t group_blocks;
+  float inverse_width;
+
+  Dealt(const Arguments& args, const plan::NormPlan& plan, int64_t blocks)
+      : Arguments(args),
+        row_threads_log2(__builtin_ctz(plan.row_threads)),
+        slots(plan.launch.threads / plan.row_threads),
+        group_blocks(blocks),
+        inverse_width(1.0f / args.width) {}
+};
+
+// Sums over the threads of a row. `scratch` has a float per warp, and is in use until the next sum.
+VOLTUR_DEVICE float sum_over_row(float value, uint32_t row_threads, uint32_t scratch) {
+  value = sum_over_lanes(value, row_threads);
+  if (row_threads <= kWarpSize) return value;
+  const uint32_t warp = thread_index() / kWarpSize, row_warps = row_threads / kWarpSize;
+  if (lane_index() == 0) shared_store(scratch + 4 * warp, value);
+  sync_block();
+  const uint32_t other = (warp & ~(row_warps - 1)) + (lane_index() & (row_warps - 1));
+  return sum_over_lanes(shared_load<float>(scratch + 4 * other), row_warps);
+}
+
+// Calls apply(index, parameter) for kCount consecutive float32 parameters, if there are any.
+template <int kCount, class Apply>
+VOLTUR_DEVICE void with_parameters(const float* parameters, int64_t first, Apply apply) {
+  constexpr int kPart = std::min(kCount, 4);
+  if (parameters == nullptr) return;
+#pragma unroll
+  for (int part = 0; part < kCount; part += kPart) {
+    const auto values = global_load<Vector<float, kPart>>(parameters + first + part);
+#pragma unroll
+    for (int i = 0; i < kPart; ++i) apply(part + i, values.element[i]);
+  }
+}
+
+// A thread's kLoads runs of kCount elements in each of kRows rows of a block's tile.
+template <class T, int kCount, int kLoads, int kRows>
+class RowShare {
+ public:
+  using Run = Vector<T, kCount>;
+
+  template <class Arguments>
+  VOLTUR_DEVICE RowShare(const Arguments& args, int64_t tile)
+      // Only a short row is one of several in a thread, and it never spans warps.
+      : row_threads_(std::min(1 << args.row_threads_log2,
+                              int{kRows == 1 ? plan::kMaxNormThreads : kWarpSize})),
+        slots_(args.slots),
+        width_(args.width),
+        inverse_width_(args.inverse_width),
+        first_row_(tile * args.slots * kRows + (thread_index() >> args.row_threads_log2)),
+        rows_left_(static_cast<int>(std::min<int64_t>(args.rows - first_row_, 1 << 20))),
+        first_column_((unhoisted(thread_index()) & (row_threads_ - 1)) * kCount) {}
+
+  VOLTUR_DEVICE int column(int load) const { return first_column_ + load * int(row_threads_) * kCount; }
+  VOLTUR_DEVICE bool has(int load) const { return column(load) < width_; }
+  VOLTUR_DEVICE bool holds(int row, int load) const { return row * slots_ < rows_left_ && has(load); }
+
+  // Zeros where the thread holds nothing.
+  VOLTUR_DEVICE Run read(const Grouped<const void*>& array, uint32_t group, int row, int load) const {
+    const T* rows = static_cast<const T*>(array.data) + group * array.group_stride;
+    return holds(row, load) ? global_load<Run>(at(rows, row, load)) : Run{};
+  }
+
+  VOLTUR_DEVICE void write(const NormArguments& args, uint32_t group, int row, int load,
+                           const float (&values)[kCount]) const {
+    T* rows = static_cast<T*>(args.output) + group * args.rows * width_;
+    if (holds(row, load)) global_store(at(rows, row, load), round_to<T>(values));
+  }
+
+  VOLTUR_DEVICE void read_scale(const NormArguments& args, uint32_t group, int load,
+                                float (&scale)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scale[i] = 1;
+    with_parameters<kCount>(args.scale.data, group * args.scale.group_stride + column(load),
+                            [&](int i, float value) { scale[i] = value; });
+  }
+
+  // The row's mean from each thread's sum. Consecutive calls must differ in `turn`.
+  VOLTUR_DEVICE float average(float sum, int turn) const {
+    return sum_over_row(sum, row_threads_, turn * plan::kNormScratchBytes) * inverse_width_;
+  }
+
+ private:
+  template <class Element>
+  VOLTUR_DEVICE Element* at(Element* rows, int row, int load) const {
+    return rows + first_row_ * width_ + (row * slots_ * width_ + column(load));
+  }
+
+  uint32_t row_threads_;
+  int slots_, width_;
+  float inverse_width_;
+  int64_t first_row_;
+  int rows_left_, first_column_;
+};
+
+// Launches the instance of Kernel<T, kCount, kLoads, kRows>::get() that the plan calls for.
+template <template <class, int, int, int> class Kernel, class Arguments>
+void launch_dealt(const plan::NormPlan& plan, Dtype dtype, const Arguments& args, Stream stream) {
+  const auto instance = [&](auto type) {
+    using T = decltype(type);
+    constexpr int kCount = plan::kChunkBytes / sizeof(T);
+    if (!plan.chunked) return Kernel<T, 1, plan::kNormElements, 1>::get();
+    if (plan.thread_rows == 1) return Kernel<T, kCount, plan::kNormChunks, 1>::get();
+    return Kernel<T, kCount, 1, plan::kNormChunks>::get();
+  };
+  launch(dtype == Dtype::kFloat16    ? instance(Half{})
+         : dtype == Dtype::kBFloat16 ? instance(BFloat{})
+                                     : instance(float{}),
+         plan.launch, stream, args);
+}
+
+}  // namespace voltur

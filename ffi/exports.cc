@@ -1,0 +1,77 @@
+// Makes each handler an XLA FFI target, and turns its exceptions into XLA errors.
+#include "handler.h"
+#include "platform.h"
+
+namespace voltur {
+namespace {
+
+namespace ffi = xla::ffi;
+
+std::optional<Dtype> dtype_of(ffi::DataType type) {
+  if (type == ffi::DataType::PRED) return Dtype::kBool;
+  if (type == ffi::DataType::F16) return Dtype::kFloat16;
+  if (type == ffi::DataType::BF16) return Dtype::kBFloat16;
+  if (type == ffi::DataType::F32) return Dtype::kFloat32;
+  if (type == ffi::DataType::S32) return Dtype::kInt32;
+  return std::nullopt;
+}
+
+RawBuffer declared(const ffi::AnyBuffer& buffer, bool is_result) {
+  if (buffer.element_count() == 0) return {};
+  declare_buffer(buffer.untyped_data(), buffer.size_bytes(), is_result);
+  return {buffer.untyped_data(),
+          {buffer.dimensions().begin(), buffer.dimensions().end()},
+          dtype_of(buffer.element_type())};
+}
+
+template <class T>
+T checked(const ffi::ErrorOr<T>& decoded) {
+  if (!decoded.has_value()) throw std::invalid_argument(decoded.error().message());
+  return decoded.value();
+}
+
+ffi::Error run(const char* name, void (*handler)(const Call&), Stream stream,
+               ffi::RemainingArgs operands, ffi::RemainingRets results,
+               ffi::Dictionary attributes) {
+  const auto message = [&](const std::exception& error) {
+    return std::string("voltur ") + name + ": " + error.what();
+  };
+  try {
+    forget_buffers();
+    Call call{stream, {}, {}, [&](const char* key) { return checked(attributes.get<double>(key)); }};
+    for (size_t i = 0; i < operands.size(); ++i) {
+      call.operands.push_back(declared(checked(operands.get<ffi::AnyBuffer>(i)), false));
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      call.results.push_back(declared(*checked(results.get<ffi::AnyBuffer>(i)), true));
+    }
+    handler(call);
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& error) {
+    return ffi::Error::InvalidArgument(message(error));
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(message(error));
+  }
+}
+
+}  // namespace
+
+// Exports `void name(const Call&)` as voltur_name. Python's loader lists the same names.
+#define VOLTUR_HANDLER(name)                                                         \
+  void name(const Call&);                                                            \
+  VOLTUR_EXPORT XLA_FFI_Error* voltur_##name(XLA_FFI_CallFrame*);                    \
+  XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                     \
+      voltur_##name, [](auto... parts) { return run(#name, name, parts...); },       \
+      ffi::Ffi::Bind().Ctx<StreamContext>().RemainingArgs().RemainingRets().Attrs(), \
+      {ffi::Traits::kCmdBufferCompatible})
+
+VOLTUR_HANDLER(attention);
+VOLTUR_HANDLER(attention_backward);
+VOLTUR_HANDLER(attention_bias_gradient);
+VOLTUR_HANDLER(attention_rescale);
+VOLTUR_HANDLER(gated_dual_proj);
+VOLTUR_HANDLER(gated_dual_proj_backward);
+VOLTUR_HANDLER(norm);
+VOLTUR_HANDLER(norm_backward);
+
+}  // namespace voltur

@@ -1,0 +1,129 @@
+// The tiles of the attention kernels that walk: a block keeps some rows of the scores, and takes
+// their columns a step at a time.
+#pragma once
+
+#include <algorithm>
+
+#include "plan/card.h"
+
+namespace voltur::plan {
+
+enum class Pass {
+  kForward,
+  kByQueries,  // the gradient of the queries
+  kByKeys,     // the gradients of the keys and values; the rows are keys and the columns queries
+};
+
+// How the terms that differ from query to query reach the scores. A key mask works with all three.
+enum class BiasPath {
+  kNone,
+  kAligned,  // rows of the queries' dtype that start on 16-byte boundaries
+  kGeneral,  // any dtype and broadcast, a mask per query, or a soft cap
+};
+
+struct AttentionTiles {
+  Pass pass;
+  int head_dim;
+  BiasPath bias;
+  int warp_rows = 32, row_warps = 4;
+  int resident_blocks = 2;   // on one multiprocessor; this caps the registers
+  int step = 32;             // columns between two barriers; their visibility is one word
+  bool in_registers = true;  // the operands that belong to the rows; else in shared memory
+  int stages = 2;            // with one, a step is fetched only after the last is done
+  int batch_rows = 1;        // that share one bias tile
+  // Parts of a result's head dim, each of which computes the scores again. They go to different
+  // blocks in the forward pass, and to different warps in the others.
+  int slices = 1;
+
+  constexpr bool forward() const { return pass == Pass::kForward; }
+  constexpr int rows() const { return warp_rows * row_warps; }
+  constexpr int slice() const { return head_dim / slices; }
+  constexpr int warps() const { return row_warps * (forward() ? batch_rows : slices); }
+  constexpr int threads() const { return kWarpSize * warps(); }
+
+  // A stage of shared memory holds the columns' two operands for each batch row, a chunk per query
+  // if those are the columns, and the bias.
+  constexpr int pair_bytes() const { return step * (head_dim + (forward() ? slice() : head_dim)) * 2; }
+  constexpr int bias_offset() const {
+    return batch_rows * pair_bytes() + (pass == Pass::kByKeys ? step * kChunkBytes : 0);
+  }
+  constexpr int stage_bytes() const {
+    if (bias == BiasPath::kGeneral) return bias_offset() + warps() * warp_rows * step * 4;
+    return bias_offset() + (bias == BiasPath::kAligned ? rows() * step * 2 : 0);
+  }
+  // The rows' operands follow the stages, or borrow them on their way to registers.
+  constexpr int row_offset() const {
+    return stage_bytes() * (!in_registers ? stages : forward() ? 1 : 0);
+  }
+  constexpr int shared_bytes() const {
+    const int row_bytes = (forward() ? batch_rows : 2) * rows() * head_dim * 2;
+    return std::max(stages * stage_bytes(), row_offset() + row_bytes);
+  }
+};
+
+// Narrow heads do so little work per score that the bias traffic decides their speed.
+constexpr bool is_narrow(int head_dim) { return head_dim <= 32; }
+
+// Instances cost compile time, so only those that pay exist. The general path takes any problem.
+constexpr bool has_instance(Pass pass, int head_dim, BiasPath bias) {
+  if (head_dim < 32) return pass == Pass::kForward && bias != BiasPath::kGeneral;
+  if (bias == BiasPath::kAligned) return head_dim <= 64;
+  return bias == BiasPath::kGeneral || head_dim <= 128 || pass == Pass::kForward;
+}
+
+constexpr void tune_forward(Architecture architecture, AttentionTiles& tiles) {
+  const bool volta = architecture == Architecture::kSm70;
+  const bool general = tiles.bias == BiasPath::kGeneral;
+  if (is_narrow(tiles.head_dim)) {
+    const bool aligned = tiles.bias == BiasPath::kAligned;
+    tiles.resident_blocks = volta && tiles.head_dim == 32 && aligned ? 2 : 3;
+    if (aligned) tiles.row_warps = tiles.batch_rows = 2;
+  }
+  if (tiles.head_dim <= 64) return;
+  tiles.slices = tiles.head_dim / 128;
+  // The sums of 32 rows at this width leave no registers for the queries. Volta's tile has 32.
+  if (volta) {
+    tiles.in_registers = false;
+    tiles.resident_blocks = 1;
+    tiles.row_warps = (general ? 4 : 8) / tiles.slices;
+    if (tiles.slices > 1) tiles.stages = 1;
+  } else if (architecture == Architecture::kSm80 && tiles.slices == 1 && !general) {
+    tiles.in_registers = false;
+  } else {
+    tiles.warp_rows = 16;
+  }
+}
+
+constexpr void tune_backward(Architecture architecture, AttentionTiles& tiles) {
+  const bool by_keys = tiles.pass == Pass::kByKeys, general = tiles.bias == BiasPath::kGeneral;
+  const int head_dim = tiles.head_dim;
+  if (architecture == Architecture::kSm70) {
+    tiles.step = 16;
+    tiles.in_registers = head_dim == 32 || (head_dim == 64 && !by_keys);
+    tiles.slices = std::max(head_dim / 64, 1);
+    if (head_dim == 256) tiles.row_warps = 1;
+  } else if (head_dim == 256) {
+    tiles.warp_rows = tiles.step = 16;
+    tiles.in_registers = false;
+    tiles.slices = 2;
+    if (architecture == Architecture::kSm75) tiles.row_warps = 2;
+  } else if (head_dim == 128) {
+    tiles.warp_rows = 16;
+    if (by_keys) tiles.step = 16;
+    if (architecture == Architecture::kSm75) tiles.row_warps = 8;
+  } else if (head_dim == 64 && (by_keys || general || architecture == Architecture::kSm75)) {
+    tiles.warp_rows = 16;
+  }
+  if (tiles.warps() == 8) tiles.resident_blocks = 1;
+}
+
+constexpr AttentionTiles attention_tiles(Architecture architecture, Pass pass, int head_dim,
+                                         BiasPath bias) {
+  AttentionTiles tiles{pass, head_dim, bias};
+  // The general path waits for its bias anyway, so the rest travels then and ties up no registers.
+  if (bias == BiasPath::kGeneral) tiles.stages = 1;
+  tiles.forward() ? tune_forward(architecture, tiles) : tune_backward(architecture, tiles);
+  return tiles;
+}
+
+}  // namespace voltur::plan

@@ -1,0 +1,254 @@
+"""Attention on operands of rank 4: its reference, and its calls to the handlers."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from voltur import _plan
+from voltur._batching import Arrays, call_handler
+from voltur._loader import Library
+from voltur._ops import checks
+from voltur._sharding import Axes
+
+HALF_PEAK = 2.0**15  # see ffi/cuda/attention/rescale.cuh
+WEIGHT_SHIFT = 14  # the backward pass holds weights times 2^14, so that small ones survive float16
+
+
+class Operands(NamedTuple):
+    query: Any
+    key: Any
+    value: Any
+    bias: Any  # [batch, heads, queries, keys], broadcast over any axis
+    mask: Any  # likewise
+    query_lengths: Any  # int32 [batch, 1, 1, 1], broadcast over the batch
+    key_lengths: Any  # likewise
+    sinks: Any  # [1, heads, 1, 1]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The results are the output and, with `statistics`, [batch, heads, queries, 2]: a query's
+    weights are exp(logit - the first) / the second, which is zero if it sees nothing."""
+
+    name: ClassVar[str] = "dot_product_attention"
+    scale: float
+    heads_first: bool
+    soft_cap: float  # zero for none
+    before: int  # query i sees the keys from i - before to i + after
+    after: int
+    statistics: bool
+
+    @property
+    def recording(self) -> "Attention":
+        return dataclasses.replace(self, statistics=True)
+
+    def by_head(self, x: jax.Array) -> jax.Array:
+        return x if self.heads_first else x.swapaxes(-2, -3)
+
+    def sizes(self, x: jax.Array) -> tuple[int, int, int]:
+        """Heads, length and head dim."""
+        first, second, dim = x.shape[-3:]
+        return (first, second, dim) if self.heads_first else (second, first, dim)
+
+    def reference(self, operands: Arrays) -> Arrays:
+        x = Operands(*operands)
+        query, key, value = map(self.by_head, x[:3])
+        wide = jnp.promote_types(query.dtype, jnp.float32)
+        repeats = query.shape[1] // max(key.shape[1], 1)
+        if repeats != 1:
+            key, value = (jnp.repeat(y, repeats, axis=1) for y in (key, value))
+        logits = jnp.einsum("bhqd,bhkd->bhqk", query, key, preferred_element_type=wide) * self.scale
+        if self.soft_cap:
+            logits = self.soft_cap * jnp.tanh(logits / self.soft_cap)
+        if x.bias is not None:
+            logits += x.bias.astype(wide)
+        rows, columns = jnp.arange(query.shape[2])[:, None], jnp.arange(key.shape[2])
+        banded = min(self.before, self.after) < _plan.MAX_AXIS
+        alive = None if x.query_lengths is None else rows < x.query_lengths
+        for visible in (
+            x.mask,
+            alive,
+            None if x.key_lengths is None else columns < x.key_lengths,
+            (columns >= rows - self.before) & (columns <= rows + self.after) if banded else None,
+        ):
+            if visible is not None:
+                logits = jnp.where(visible, logits, -jnp.inf)
+        sink = jnp.asarray(-jnp.inf if x.sinks is None else x.sinks, wide)
+        if alive is not None:
+            sink = jnp.where(alive, sink, -jnp.inf)
+        top = jnp.max(logits, axis=-1, keepdims=True, initial=np.finfo(wide).min)
+        top = jax.lax.stop_gradient(jnp.maximum(top, sink))
+        weights = jnp.exp(logits - top)
+        total = weights.sum(axis=-1, keepdims=True) + jnp.exp(sink - top)
+        output = jnp.einsum(
+            "bhqk,bhkd->bhqd", weights.astype(value.dtype), value, preferred_element_type=wide
+        )
+        output = self.by_head(output / jnp.where(total == 0, 1, total)).astype(query.dtype)
+        return (output, jnp.concatenate([top, total], -1)) if self.statistics else (output,)
+
+    def axes(self, operands: Arrays) -> tuple[Sequence[Axes], Sequence[Axes]]:
+        table = ("batch", "heads", None, None)
+        vectors = table if self.heads_first else ("batch", None, "heads", None)
+        return [vectors] * 3 + [table] * 5, [vectors, table][: 1 + self.statistics]
+
+    def _stored_bias_keys(self, x: Operands) -> int | None:
+        """The row length at which the bias goes to the kernel, if it is a matrix of query's dtype."""
+        scores = (self.sizes(x.query)[1], self.sizes(x.key)[1])
+        if x.bias is None or x.bias.dtype != x.query.dtype or x.bias.shape[2:] != scores:
+            return None
+        return _plan.stored_bias_keys(scores[1], x.bias.size, x.query.size)
+
+    def _problem(self, x: Operands) -> _plan.Attention:
+        heads, queries, key_dim = self.sizes(x.query)
+        key_heads, keys, value_dim = self.sizes(x.value)
+        pitch = self._stored_bias_keys(x)
+        return _plan.Attention(
+            *(1, len(x.query), heads, key_heads, queries, keys, key_dim, value_dim),
+            scale=self.scale,
+            is_capped=bool(self.soft_cap),
+            has_bias=x.bias is not None,
+            bias_is_aligned=pitch is not None and pitch % 8 == 0,
+            bias_varies_by_batch=x.bias is not None and len(x.bias) > 1,
+            mask_varies_by_query=x.mask is not None and x.mask.shape[2] > 1,
+        )
+
+    def plan(self, operands: Arrays, sm: int, backward: bool) -> Sequence[_plan.Launch]:
+        x = Operands(*operands)
+        checks.require_dtype("query", x.query, checks.HALVES)
+        checks.require_dtype("bias", x.bias, checks.KERNEL_FLOATS)
+        checks.require_dtype("sinks", x.sinks, checks.KERNEL_FLOATS)
+        return self._problem(x).launches(sm, backward)
+
+    def _stored(self, x: Operands) -> Operands:
+        """As the handlers take them."""
+        pitch = self._stored_bias_keys(x)
+        return x._replace(
+            query=_whole_chunks(x.query),
+            key=_whole_chunks(x.key),
+            value=_whole_chunks(x.value),
+            bias=checks.pad_last_axis(x.bias, pitch) if pitch else x.bias,
+            sinks=None if x.sinks is None else x.sinks.astype(jnp.float32),
+        )
+
+    def _call(self, library: Library, handler: str, x: Operands, more: Arrays, results: Arrays) -> Arrays:
+        return call_handler(
+            library, handler, (*x[:7], *more), results,
+            scale=self.scale,
+            heads_first=self.heads_first,
+            soft_cap=self.soft_cap,
+            before=self.before,
+            after=self.after,
+        )
+
+    def _rescale(self, library: Library, array: Any, lengths: Any, key_heads: int) -> Arrays:
+        """The peak of each key head, and the array as this library's tensor cores take it."""
+        convert = checks.is_rescaled(array, library)
+        peaks, halves = call_handler(
+            library, "attention_rescale", (array, lengths),
+            (((len(array), key_heads, 1, 1), "float32"), (array.shape, "float16") if convert else None),
+            heads_first=self.heads_first,
+        )
+        return peaks, halves if convert else array
+
+    def forward(self, library: Library, operands: Arrays) -> Arrays:
+        x = self._stored(Operands(*operands))
+        (heads, queries, _), (key_heads, keys, value_dim) = self.sizes(x.query), self.sizes(x.value)
+        key_peaks = value_peaks = None
+        if checks.is_rescaled(x.key, library) and _plan.fills_a_tile(queries, keys):
+            key_peaks, key = self._rescale(library, x.key, x.key_lengths, key_heads)
+            value_peaks, value = self._rescale(library, x.value, x.key_lengths, key_heads)
+            x = x._replace(key=key, value=value)
+        output, statistics = self._call(
+            library, "attention", x, (x.sinks, key_peaks, value_peaks),
+            (
+                ((*x.query.shape[:-1], value_dim), x.query.dtype),
+                ((len(x.query), heads, queries, 2), "float32") if self.statistics else None,
+            ),
+        )
+        return (output[..., : operands[2].shape[-1]], statistics)[: 1 + self.statistics]
+
+    def _in_range(
+        self, library: Library, x: Operands, cotangent: Any
+    ) -> tuple[Operands, Any, jax.Array, jax.Array]:
+        """Prepares the backward kernels' numbers for float16.
+
+        Gives the operands, the cotangent, each key head's bound on cotangent . value, and its
+        HeadFactors (see ffi/cuda/attention/attention.h).
+        """
+        key_heads, _, value_dim = self.sizes(x.value)
+        ones = jnp.ones_like(x.query, "float32", (len(x.query), key_heads, 1, 1))
+        rescaled = checks.is_rescaled(x.query, library)
+        arrays = [x.query, x.key, x.value, cotangent]
+        lengths = [x.query_lengths, x.key_lengths, x.key_lengths, x.query_lengths]
+        peaks = [ones] * 4
+        for i in range(4) if rescaled else (2, 3) if x.query.dtype == jnp.float16 else ():
+            peaks[i], arrays[i] = self._rescale(library, arrays[i], lengths[i], key_heads)
+        query, key, value, upstream = (p / HALF_PEAK if rescaled else ones for p in peaks)
+        bound = jnp.maximum(peaks[2] * peaks[3] * value_dim, 1e-30)
+        logit = self.scale * query * key
+        if 1e-30 < self.scale < 1e30:
+            logit = jnp.maximum(logit, 1e-30)  # a hidden score is -inf before it is scaled
+        unit = bound * 2.0**-WEIGHT_SHIFT
+        factors = [logit, value / bound * upstream, unit, self.scale * key * unit]
+        factors += [self.scale * query * unit, upstream * 2.0**-WEIGHT_SHIFT]
+        x = x._replace(query=arrays[0], key=arrays[1], value=arrays[2])
+        return x, arrays[3], bound, jnp.concatenate(factors, -1)
+
+    def backward(
+        self,
+        library: Library,
+        operands: Arrays,
+        recorded: Arrays,
+        cotangents: Arrays,
+        wanted: Sequence[bool],
+    ) -> Arrays:
+        given, want = Operands(*operands), Operands(*wanted)
+        output, statistics = recorded
+        top, total = jnp.split(statistics, 2, -1)
+        alive = total != 0
+        products = output.astype(jnp.float32) * cotangents[0].astype(jnp.float32)
+        delta = jnp.where(alive, self.by_head(products.sum(-1, keepdims=True)), 0)
+
+        x, cotangent, bound, factors = self._in_range(
+            library, self._stored(given), _whole_chunks(cotangents[0])
+        )
+        shift = jnp.where(alive, WEIGHT_SHIFT - jnp.log2(total), -jnp.inf)
+        share = delta / jnp.repeat(bound, delta.shape[1] // bound.shape[1], axis=1)
+        more = (cotangent, jnp.concatenate([top, shift, share, 0 * share], -1), factors)
+
+        # Separate calls, so that XLA drops those whose results go unused.
+        gradients: list[Any] = [None] * len(given)
+        for indices in ([0], [1, 2]):
+            if any(want[i] for i in indices):
+                kinds = tuple((x[i].shape, output.dtype) if want[i] else None for i in indices)
+                results = self._call(library, "attention_backward", x, more, kinds)
+                for i, y in zip(indices, results, strict=True):
+                    gradients[i] = None if y is None else y[..., : given[i].shape[-1]]
+
+        # Raising all of a query's logits together only takes weight from its sink.
+        together = jnp.zeros_like(delta)
+        if x.sinks is not None:
+            together = jnp.where(alive, delta * jnp.exp(x.sinks - top) / total, 0)
+            gradients[7] = -_sum_like(together, given.sinks)
+        if want.bias and given.bias.shape[3] == 1:
+            gradients[3] = _sum_like(together, given.bias)
+        elif want.bias:
+            splits = self._problem(given).bias_gradient_splits(*(n > 1 for n in x.bias.shape[:3]))
+            kind = ((splits, *given.bias.shape), given.bias.dtype if splits == 1 else "float32")
+            (sums,) = self._call(library, "attention_bias_gradient", x, more, (kind,))
+            gradients[3] = sums.sum(0).astype(given.bias.dtype)
+        return tuple(gradients)
+
+
+def _whole_chunks(x: jax.Array) -> jax.Array:
+    return checks.pad_last_axis(x, _plan.stored_head_dim(x.shape[-1]))
+
+
+def _sum_like(x: jax.Array, like: jax.Array) -> jax.Array:
+    axes = tuple(axis for axis, size in enumerate(like.shape) if size == 1)
+    return x.sum(axes, keepdims=True).astype(like.dtype)

@@ -1,0 +1,23 @@
+"""bfloat16 as float16 times a power of two, for tensor cores that lack it."""
+
+import jax
+import jax.numpy as jnp
+
+
+def peak(x: jax.Array, axis: int | None = None) -> jax.Array:
+    """The largest finite magnitude."""
+    size = jnp.abs(x.astype(jnp.float32))
+    return jnp.where(size < jnp.inf, size, 0).max(axis)
+
+
+def unit(bound: jax.Array) -> jax.Array:
+    """The power of two that brings a bound to between 2^14 and 2^15."""
+    bits = jax.lax.bitcast_convert_type(jnp.clip(bound, 2.0**-100, 2.0**127), jnp.int32)
+    return jax.lax.bitcast_convert_type((bits & 0x7F800000) - (14 << 23), jnp.float32)
+
+
+def to_halves(x: jax.Array, axis: int | None = None) -> tuple[jax.Array, jax.Array]:
+    """The float16 and its unit, which the numbers along `axis` share; by default all do."""
+    units = unit(peak(x, axis))
+    factors = 1 / (units if axis is None else jnp.expand_dims(units, axis))
+    return (x * factors).astype(jnp.float16), units

@@ -1,0 +1,169 @@
+"""Runs a function of grouped arrays on each device's shard, on any kind of mesh."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from voltur._batching import Arrays, Function
+from voltur._loader import Library
+
+# For each axis of an array, a name if the work may be split along it. Axes of one name are split
+# together, except those of size 1. A result that lacks a name is summed over that split.
+Axes = tuple[str | None, ...]
+
+
+def row_axes(count: int) -> Axes:
+    return tuple(f"rows{axis}" for axis in range(count))
+
+
+def _mesh_axes(entry: Any) -> tuple[str, ...]:
+    return entry if isinstance(entry, tuple) else (entry,) if isinstance(entry, str) else ()
+
+
+class _Splitter:
+    def __init__(self, function: Function, axes: Sequence[Axes], shapes: Sequence[Any], count: int) -> None:
+        """`axes` and `shapes` are those of the `count` operands and then of the results."""
+        self._function, self._count = function, count
+        self._axes = [
+            [(name if size > 1 else None, size) for name, size in zip(("group", *names), x.shape, strict=True)]
+            for names, x in zip(axes, shapes, strict=True)
+        ]
+        self._sizes: dict[str, int] = {}
+        for name, size in (axis for array in self._axes for axis in array):
+            if name:
+                self._sizes[name] = math.gcd(size, self._sizes.get(name, 0))
+
+    def split(self, mesh: Any, specs: Sequence[Any]) -> tuple[Any, Arrays, Arrays]:
+        """The local function and the specs of its operands and results. Earlier operands decide."""
+        chosen: dict[str | None, tuple[str, ...]] = {}
+        for axes, spec in zip(self._axes, specs, strict=False):
+            for (name, _), entry in zip(axes, spec, strict=False):
+                over = tuple(a for a in _mesh_axes(entry) if not any(a in c for c in chosen.values()))
+                fits = name and self._sizes[name] % math.prod(mesh.shape[a] for a in over) == 0
+                if over and fits:
+                    chosen.setdefault(name, over)
+
+        def local(*arrays: Any) -> Arrays:
+            sums = (
+                tuple(a for name, over in chosen.items() if name not in dict(axes) for a in over)
+                for axes in self._axes[self._count :]
+            )
+            results = zip(self._function(arrays), sums, strict=True)
+            return tuple(jax.lax.psum(y, over) if over else y for y, over in results)
+
+        every = tuple(PartitionSpec(*(chosen.get(name) for name, _ in axes)) for axes in self._axes)
+        return local, every[: self._count], every[self._count :]
+
+    def rule(self) -> SdyShardingRule:
+        """The same for Shardy, which passes shardings along axes that have a factor in common."""
+        multiples, mappings = {}, []
+        for index, axes in enumerate(self._axes):
+            factors: list[Any] = []
+            for axis, (name, size) in enumerate(axes):
+                if name and size > self._sizes[name]:  # query heads, when there are fewer key heads
+                    multiples[f"{name}_multiple"] = size // self._sizes[name]
+                    factors.append(CompoundFactor(name, f"{name}_multiple"))
+                else:
+                    factors.append(name or f"own_{index}_{axis}")
+            mappings.append(ArrayMapping(*factors))
+        return SdyShardingRule(tuple(mappings[: self._count]), tuple(mappings[self._count :]), **multiples)
+
+    def automatic(self, arrays: Sequence[Any]) -> Arrays:
+        def partition(mesh: Any, operands: Any, results: Any) -> Any:
+            specs = [getattr(x.sharding, "spec", ()) for x in operands]
+            local, *specs = self.split(mesh, specs)
+            inward, outward = (tuple(NamedSharding(mesh, s) for s in each) for each in specs)
+            return mesh, local, outward, inward
+
+        call = custom_partitioning(lambda *arrays: self._function(arrays))
+        call.def_partition(
+            partition,
+            infer_sharding_from_operands=lambda *args: partition(*args)[2],
+            sharding_rule=self.rule(),
+        )
+        return tuple(call(*arrays))
+
+    def explicit(self, mesh: Any, arrays: Sequence[Any]) -> Arrays:
+        local, inward, outward = self.split(mesh, [jax.typeof(x).sharding.spec for x in arrays])
+        arrays = [_reshard(x, NamedSharding(mesh, s)) for x, s in zip(arrays, inward, strict=True)]
+        call = jax.shard_map(
+            local,
+            mesh=mesh,
+            in_specs=inward,
+            out_specs=outward,
+            axis_names=_of_type(mesh, AxisType.Explicit),
+        )
+        return tuple(call(*arrays))
+
+
+def _of_type(mesh: Any, kind: AxisType) -> frozenset[str]:
+    return frozenset(a for a, t in zip(mesh.axis_names, mesh.axis_types, strict=False) if t == kind)
+
+
+def _reshard(x: Any, sharding: Any) -> Any:
+    if hasattr(jax.sharding, "reshard"):
+        return jax.sharding.reshard(x, sharding)
+    return jax.device_put(x, sharding)
+
+
+def partitioned(
+    function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes], library: Library
+) -> Function:
+    def call(arrays: Arrays) -> Arrays:
+        operands, structure = jax.tree.flatten(arrays)
+        mesh = max((jax.typeof(x).sharding.mesh for x in operands), key=lambda m: len(m.axis_names))
+        manual = _of_type(mesh, AxisType.Manual)
+        explicit = _of_type(mesh, AxisType.Explicit) and hasattr(jax, "shard_map")
+        alone = jax.device_count("cpu" if library.host else None) == 1
+        if (alone and not explicit) or (manual and len(manual) == len(mesh.axis_names)):
+            return function(arrays)
+
+        def flat(operands: Arrays) -> Arrays:
+            return tuple(jax.tree.leaves(function(structure.unflatten(varying_alike(operands)))))
+
+        bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+        results = jax.eval_shape(function, bare)
+        pairs = zip((*operand_axes, *result_axes), (*arrays, *results), strict=True)
+        axes, shapes = zip(*((a, x) for a, x in pairs if x is not None), strict=True)
+        splitter = _Splitter(flat, axes, shapes, len(operands))
+        leaves = splitter.explicit(mesh, operands) if explicit else splitter.automatic(operands)
+        return tuple(jax.tree.structure(results).unflatten(leaves))
+
+    return call
+
+
+def _varying(x: Any) -> frozenset[str]:
+    kind = jax.typeof(x)
+    manual = getattr(kind, "manual_axis_type", None)  # which of these there is depends on the jax
+    return frozenset(manual.varying if manual is not None else getattr(kind, "vma", ()))
+
+
+def varying_alike(arrays: Arrays) -> Arrays:
+    """Under shard_map, lets all vary over the same mesh axes. JAX then sums a shared one's gradient."""
+    union = frozenset().union(*map(_varying, jax.tree.leaves(arrays)))
+
+    def widen(x: Any) -> Any:
+        missing = tuple(sorted(union - _varying(x)))
+        if not missing:
+            return x
+        if hasattr(jax.lax, "pcast"):
+            return jax.lax.pcast(x, missing, to="varying")
+        return getattr(jax.lax, "pvary")(x, missing)  # noqa: B009
+
+    return tuple(jax.tree.map(widen, arrays))
+
+
+def sharded_like(gradient: Any, primal: Any) -> Any:
+    """On an explicit mesh, a gradient must have its primal's sharding."""
+    if gradient is None or jax.typeof(gradient).sharding.spec == jax.typeof(primal).sharding.spec:
+        return gradient
+    return _reshard(gradient, jax.typeof(primal).sharding)

@@ -1,0 +1,71 @@
+"""An op's results and gradients beside the oracle's."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import voltur
+from voltur._tools import oracle
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray | np.generic | jax.Array)
+
+
+@dataclass(frozen=True)
+class Sample:
+    op: str
+    args: tuple[Any, ...]
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return inspect.signature(getattr(voltur, self.op)).bind(*self.args, **self.options).arguments
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        return {name: x for name, x in self._arguments.items() if _is_array(x)}
+
+    @property
+    def differentiable(self) -> list[str]:
+        return [name for name, x in self.arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
+
+    def program(self, implementation: str | None, wanted: list[str]) -> Callable[[Any, Any], Any]:
+        """From `arrays` and a cotangent to the result and the wanted gradients."""
+
+        def run(arrays: dict[str, Any], cotangent: Any) -> Any:
+            def op(varied: dict[str, Any]) -> Any:
+                arguments = self._arguments | arrays | varied
+                return getattr(voltur, self.op)(**arguments, implementation=implementation)
+
+            result, pull_back = jax.vjp(op, {name: arrays[name] for name in wanted})
+            return result, pull_back(cotangent)[0]
+
+        return run
+
+    def expected(self, cotangent_size: float = 1) -> tuple[Any, Any, dict[str, Any]]:
+        """The result, a random cotangent in the op's dtype, and every gradient."""
+        result, pull_back = oracle.vjp(self.op, *self.args, **self.options)
+        rng, dtype = np.random.default_rng(1), self.args[0].dtype
+        cotangent = jax.tree.map(lambda y: (cotangent_size * rng.standard_normal(y.shape)).astype(dtype), result)
+        return result, cotangent, pull_back(cotangent)
+
+
+def shares_of_tolerance(actual: Any, result: Any, gradients: dict[str, Any]) -> dict[str, float]:
+    """The error of each array from `Sample.program`, where 1 is the most that is allowed.
+
+    A float32 parameter's gradient is held to the tolerance of the op's dtype.
+    """
+    outputs = jax.tree.leaves(actual[0])
+    limit = oracle.TOLERANCE[outputs[0].dtype.name]
+    pairs = enumerate(zip(outputs, jax.tree.leaves(result), strict=True))
+    shares = {f"result {i}": oracle.relative_error(*pair) / limit for i, pair in pairs}
+    for name, gradient in actual[1].items():
+        allowed = oracle.GRADIENT_SLACK * max(limit, oracle.TOLERANCE[gradient.dtype.name])
+        shares[name] = oracle.relative_error(gradient, gradients[name]) / allowed
+    return shares

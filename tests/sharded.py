@@ -1,0 +1,129 @@
+"""Tests that need four CPU devices. test_sharding.py runs them."""
+
+import contextlib
+import re
+
+import jax
+import numpy as np
+import pytest
+from inputs import OPS, operands, qkv
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import Kernels, assert_close, assert_gradients_close, normal, squares, squares_gradients
+from voltur._tools import oracle
+
+ATTENTION = "dot_product_attention"
+BY_HEAD = P("data", None, "model")
+# For each operand: along the batch alone, and along a second axis too.
+SPECS = {
+    ATTENTION: [(P("data"), BY_HEAD)] * 3 + [(P(), P("model")), (P("data"), P("data"))],
+    "layer_norm": [(P("data"), P("data", "model")), (P(), P()), (P(), P())],
+    "gated_dual_proj": [
+        (P("data"), P("data")),
+        *[(P(), P(None, "model")), (P(), P("model"))] * 2,
+        (P("data"), P("data")),
+    ],
+}
+modern = pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="needs a newer jax")
+
+
+def make_mesh(*kinds):
+    return Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model"), axis_types=kinds * (2 // len(kinds)))
+
+
+@pytest.fixture(params=["auto", pytest.param("explicit", marks=modern), pytest.param("set", marks=modern)])
+def mesh(request):
+    mesh = make_mesh(AxisType.Auto if request.param == "auto" else AxisType.Explicit)
+    with jax.set_mesh(mesh) if request.param == "set" else contextlib.nullcontext():
+        yield mesh
+
+
+@pytest.fixture
+def host():
+    """Unlike conftest's, this sets no default device."""
+    return Kernels("sm75-host")
+
+
+def place(mesh, args, specs):
+    return [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)]
+
+
+def run_locally(host, function, *args):
+    """Proves that no device fetches another's operands."""
+    compiled = host.compile(function, *args)
+    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
+    return compiled(*args)
+
+
+def gradient(function, op, args):
+    count = len(squares_gradients(op, *args))
+
+    def pulled(*args):
+        result, pull_back = jax.vjp(lambda *varied: function(*varied, *args[count:]), *args[:count])
+        return pull_back(result)
+
+    return pulled
+
+
+@pytest.mark.parametrize("axes", [0, 1])
+@pytest.mark.parametrize("op", OPS)
+def test_sharded_jit(host, rng, mesh, op, axes):
+    args = operands(op, rng, batch=4)
+    placed = place(mesh, args, [pair[axes] for pair in SPECS[op]])
+    result = run_locally(host, host.op(op), *placed)
+    assert_close(result, getattr(oracle, op)(*args))
+    assert result.addressable_shards[0].data.size == result.size // (2 << axes)
+    actual = run_locally(host, gradient(host.op(op), op, args), *placed)
+    assert_gradients_close(actual, squares_gradients(op, *args))
+
+
+def test_one_key_head_gets_the_gradients_of_all_shards(host, rng, mesh):
+    args = [*qkv(rng, 2, 4, key_heads=1, dtype="float16"), normal(rng, 2, 1, 1, 40)]
+    placed = place(mesh, args, [BY_HEAD] + [P("data")] * 3)
+    actual = run_locally(host, gradient(host.op(ATTENTION), ATTENTION, args), *placed)
+    assert_gradients_close(actual, squares_gradients(ATTENTION, *args))
+
+
+def test_lengths_sinks_and_the_residual_in_bfloat16(host, rng, mesh):
+    args = [*qkv(rng, 4, 2, dtype="bfloat16"), np.array([40, 9, 33, 1], "int32"), normal(rng, 2)]
+
+    def attend(op, q, k, v, lengths, sinks):
+        return op(q, k, v, key_value_seq_lengths=lengths, sinks=sinks, return_residual=True)
+
+    placed = place(mesh, args, [BY_HEAD] * 3 + [P("data"), P()])
+    actual = run_locally(host, lambda *args: attend(host.op(ATTENTION), *args), *placed)
+    assert_close(actual, attend(oracle.dot_product_attention, *args))
+
+
+@pytest.mark.parametrize("outer", ["vmap", "axis"])
+def test_a_sharded_outer_axis(host, rng, mesh, outer):
+    args = [*(x.reshape(4, 2, 20, 2, 32) for x in qkv(rng, 8, 2, 20, 20)), normal(rng, 2, 20, 20)]
+    attend = jax.vmap(host.op(ATTENTION), (0, 0, 0, None)) if outer == "vmap" else host.op(ATTENTION)
+    placed = place(mesh, args, [P("data")] * 3 + [P()])
+    actual = run_locally(host, gradient(attend, ATTENTION, args), *placed)
+    assert_gradients_close(actual, squares_gradients(ATTENTION, *args))
+
+
+@pytest.mark.parametrize("spec", [P(None, "data"), P(None, None, ("data", "model"))])
+def test_a_split_that_the_kernels_cannot_take_is_gathered(host, rng, mesh, spec):
+    args = qkv(rng, 1, 4, key_heads=2)
+    placed = place(mesh, args, [spec, P(None, "data"), P()])
+    actual = host.jit(gradient(host.op(ATTENTION), ATTENTION, args), *placed)
+    assert_gradients_close(actual, squares_gradients(ATTENTION, *args))
+
+
+@pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="needs a newer jax")
+@pytest.mark.parametrize("manual", [{"data", "model"}, pytest.param({"data"}, marks=modern)], ids=len)
+@pytest.mark.parametrize("op", OPS)
+def test_shard_map(host, rng, mesh, op, manual):
+    args, specs = operands(op, rng, batch=4), tuple(pair[0] for pair in SPECS[op])
+    mapped = jax.shard_map(host.op(op), mesh=mesh, in_specs=specs, out_specs=P("data"), axis_names=manual)
+    actual = run_locally(host, gradient(mapped, op, args), *place(mesh, args, specs))
+    assert_gradients_close(actual, squares_gradients(op, *args))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_one_device_of_several(host, rng, op):
+    args = operands(op, rng)
+    actual = jax.grad(squares(host.op(op)))(*jax.device_put(args, jax.devices()[3]))
+    assert_gradients_close(actual, squares_gradients(op, *args)[0])
