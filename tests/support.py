@@ -68,14 +68,16 @@ class Kernels:
 
     def compile(self, function, *args, calls=None, kernels_only=False):
         lowered = jax.jit(function).lower(*args)
-        text = lowered.as_text()
+        text, compiled = lowered.as_text(), lowered.compile()
+        if "CustomSPMDPartitioning" in text:  # which hides its body until it is compiled
+            text = compiled.as_text().replace('custom_call_target="', "custom_call @")
         found = text.count(f"custom_call @voltur_{self.name.replace('-', '_')}_")
         assert found == text.count("custom_call @voltur_")
         if self.name != "xla":
             assert found > 0 if calls is None else found == calls
             # The references of attention and the norms, and their gradients, would show here.
             assert not (kernels_only and re.search(r"stablehlo\.(rsqrt|tanh|logistic)|batching_dims", text))
-        return lowered.compile()
+        return compiled
 
     def jit(self, function, *args, **proof):
         return jax.tree.map(np.asarray, self.compile(function, *args, **proof)(*args))

@@ -120,6 +120,16 @@ def test_grad_without_jit_and_through_checkpoint(host, rng, op):
 
 
 @pytest.mark.parametrize("op", OPS)
+def test_one_trace_differentiated_for_different_operands(host, rng, op):
+    args = operands(op, rng)
+    loss, expected = jax.jit(squares(host.op(op))), squares_gradients(op, *args)
+    for wrap in (lambda f: f, jax.checkpoint):
+        for varied in [(0, 1), (0,), (1,), (0, 1), (0,)]:
+            actual = jax.grad(wrap(loss), varied)(*args)
+            assert_gradients_close(actual, [expected[i] for i in varied])
+
+
+@pytest.mark.parametrize("op", OPS)
 def test_other_derivatives_name_the_way_out(host, rng, op):
     x, *rest = operands(op, rng, batch=1)
 

@@ -114,11 +114,6 @@ class _Route:
         return tuple(map(_sharding.sharded_like, gradients, operands))
 
 
-@jax.tree_util.register_static
-class _Wanted(tuple[bool, ...]):
-    """Which operands are being differentiated."""
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _differentiable(route: _Route, operands: Arrays) -> Arrays:
     return route.forward(route.op, operands)
@@ -126,18 +121,19 @@ def _differentiable(route: _Route, operands: Arrays) -> Arrays:
 
 def _record(route: _Route, primals: Any) -> tuple[Arrays, Any]:
     op, operands = route.op, tuple(x and x.value for x in primals)
-    wanted = _Wanted(
-        x is not None and x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating)
-        for x in primals
-    )
+    # Which gradients are wanted travels as an empty array's shape. As static data it would be
+    # overwritten when a cached trace is differentiated for other operands.
+    wanted = [x is not None and x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating) for x in primals]
+    flags = jnp.zeros((0, *map(int, wanted)))
     _dispatch.choose(op.name, route.library.name, lambda sm: op.plan(operands, sm, True))
     results = route.forward(op.recording or op, operands)
     count = len(op.axes(operands)[1])
-    return results[:count], (operands, results if op.recording else (), wanted)
+    return results[:count], (operands, results if op.recording else (), flags)
 
 
 def _pull_back(route: _Route, saved: Any, cotangents: Arrays) -> tuple[Arrays]:
-    operands, recorded, wanted = saved
+    operands, recorded, flags = saved
+    wanted = [bool(size) for size in flags.shape[1:]]
     if not any(wanted) or all(isinstance(x, SymbolicZero) for x in cotangents):
         return ((None,) * len(operands),)
     cotangents = tuple(

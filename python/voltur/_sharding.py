@@ -95,12 +95,15 @@ class _Splitter:
     def explicit(self, mesh: Any, arrays: Sequence[Any]) -> Arrays:
         local, inward, outward = self.split(mesh, [jax.typeof(x).sharding.spec for x in arrays])
         arrays = [_reshard(x, NamedSharding(mesh, s)) for x, s in zip(arrays, inward, strict=True)]
+        # No names stand for all the axes that an enclosing vmap has not taken.
+        explicit = _of_type(mesh, AxisType.Explicit)
+        whole = len(explicit) == len(mesh.axis_names)
         call = jax.shard_map(
             local,
             mesh=mesh,
             in_specs=inward,
             out_specs=outward,
-            axis_names=_of_type(mesh, AxisType.Explicit),
+            axis_names=frozenset() if whole else explicit,
         )
         return tuple(call(*arrays))
 
@@ -118,6 +121,9 @@ def _reshard(x: Any, sharding: Any) -> Any:
 def partitioned(
     function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes], library: Library
 ) -> Function:
+    def local(arrays: Arrays) -> Arrays:
+        return varying_alike((*function(arrays), *arrays))[: len(result_axes)]
+
     def call(arrays: Arrays) -> Arrays:
         operands, structure = jax.tree.flatten(arrays)
         mesh = max((jax.typeof(x).sharding.mesh for x in operands), key=lambda m: len(m.axis_names))
@@ -125,10 +131,10 @@ def partitioned(
         explicit = _of_type(mesh, AxisType.Explicit) and hasattr(jax, "shard_map")
         alone = jax.device_count("cpu" if library.host else None) == 1
         if (alone and not explicit) or (manual and len(manual) == len(mesh.axis_names)):
-            return function(arrays)
+            return local(arrays)
 
         def flat(operands: Arrays) -> Arrays:
-            return tuple(jax.tree.leaves(function(structure.unflatten(varying_alike(operands)))))
+            return tuple(jax.tree.leaves(local(structure.unflatten(operands))))
 
         bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
         results = jax.eval_shape(function, bare)

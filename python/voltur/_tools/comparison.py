@@ -49,10 +49,17 @@ class Sample:
         return run
 
     def expected(self, cotangent_size: float = 1) -> tuple[Any, Any, dict[str, Any]]:
-        """The result, a random cotangent in the op's dtype, and every gradient."""
+        """The result, a cotangent in the op's dtype, and every gradient."""
         result, pull_back = oracle.vjp(self.op, *self.args, **self.options)
-        rng, dtype = np.random.default_rng(1), self.args[0].dtype
-        cotangent = jax.tree.map(lambda y: (cotangent_size * rng.standard_normal(y.shape)).astype(dtype), result)
+        rng = np.random.default_rng(1)
+
+        def draw(y: Any) -> Any:
+            # Under pure noise, a gradient that is one long sum can cancel to any degree.
+            y = np.where(np.isfinite(y), y, 0)
+            leaning = rng.standard_normal(y.shape) + y / (np.sqrt(np.mean(y**2)) or 1)
+            return (cotangent_size * leaning).astype(self.args[0].dtype)
+
+        cotangent = jax.tree.map(draw, result)
         return result, cotangent, pull_back(cotangent)
 
 
