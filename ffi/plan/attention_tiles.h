@@ -28,6 +28,7 @@ struct AttentionTiles {
   int warp_rows = 32, row_warps = 4;
   int resident_blocks = 2;   // on one multiprocessor; this caps the registers
   int step = 32;             // columns between two barriers; their visibility is one word
+  int pieces = 1;            // of a step, which the backward pass takes one after the other
   bool in_registers = true;  // the operands that belong to the rows; else in shared memory
   int stages = 2;            // with one, a step is fetched only after the last is done
   int batch_rows = 1;        // that share one bias tile
@@ -72,22 +73,21 @@ constexpr bool has_instance(Pass pass, int head_dim, BiasPath bias) {
 }
 
 constexpr void tune_forward(Architecture architecture, AttentionTiles& tiles) {
-  const bool volta = architecture == Architecture::kSm70;
+  const bool volta = architecture == Architecture::kSm70, ampere = architecture == Architecture::kSm80;
   const bool general = tiles.bias == BiasPath::kGeneral;
   if (is_narrow(tiles.head_dim)) {
-    const bool aligned = tiles.bias == BiasPath::kAligned;
-    tiles.resident_blocks = volta && tiles.head_dim == 32 && aligned ? 2 : 3;
-    if (aligned) tiles.row_warps = tiles.batch_rows = 2;
+    tiles.resident_blocks = volta && tiles.head_dim == 32 ? 2 : 3;
+    if (tiles.bias == BiasPath::kAligned) tiles.row_warps = tiles.batch_rows = 2;
   }
   if (tiles.head_dim <= 64) return;
   tiles.slices = tiles.head_dim / 128;
+  if (!ampere && (tiles.slices > 1 || (volta && general))) tiles.step = 16;
   // The sums of 32 rows at this width leave no registers for the queries. Volta's tile has 32.
   if (volta) {
     tiles.in_registers = false;
     tiles.resident_blocks = 1;
-    tiles.row_warps = (general ? 4 : 8) / tiles.slices;
-    if (tiles.slices > 1) tiles.stages = 1;
-  } else if (architecture == Architecture::kSm80 && tiles.slices == 1 && !general) {
+    tiles.row_warps = 8 / tiles.slices;
+  } else if (ampere && tiles.slices == 1 && !general) {
     tiles.in_registers = false;
   } else {
     tiles.warp_rows = 16;
@@ -96,6 +96,7 @@ constexpr void tune_forward(Architecture architecture, AttentionTiles& tiles) {
 
 constexpr void tune_backward(Architecture architecture, AttentionTiles& tiles) {
   const bool by_keys = tiles.pass == Pass::kByKeys, general = tiles.bias == BiasPath::kGeneral;
+  const bool turing = architecture == Architecture::kSm75;
   const int head_dim = tiles.head_dim;
   if (architecture == Architecture::kSm70) {
     tiles.step = 16;
@@ -106,13 +107,15 @@ constexpr void tune_backward(Architecture architecture, AttentionTiles& tiles) {
     tiles.warp_rows = tiles.step = 16;
     tiles.in_registers = false;
     tiles.slices = 2;
-    if (architecture == Architecture::kSm75) tiles.row_warps = 2;
+    if (turing) tiles.row_warps = 2;
   } else if (head_dim == 128) {
     tiles.warp_rows = 16;
     if (by_keys) tiles.step = 16;
-    if (architecture == Architecture::kSm75) tiles.row_warps = 8;
-  } else if (head_dim == 64 && (by_keys || general || architecture == Architecture::kSm75)) {
+    if (turing) tiles.row_warps = 8;
+  } else if (head_dim == 64 && (by_keys || general || turing)) {
     tiles.warp_rows = 16;
+  } else if (!general && (by_keys || head_dim == 64)) {
+    tiles.pieces = 2;
   }
   if (tiles.warps() == 8) tiles.resident_blocks = 1;
 }

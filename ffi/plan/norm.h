@@ -9,7 +9,7 @@ namespace voltur::plan {
 
 constexpr int kMaxNormWidth = 16384;
 constexpr int kMaxNormThreads = 1024;
-constexpr int kMaxNormBackwardThreads = 512;  // which need twice the registers
+constexpr int kMaxNormBackwardThreads = 256;  // that hold chunks, and the registers for their sums
 constexpr int kNormChunks = 4;     // 16-byte loads that a thread has in flight
 constexpr int kNormElements = 32;  // or single elements, where the rows are not aligned
 constexpr int kNormScratchBytes = kMaxNormThreads / kWarpSize * 4;  // a partial sum per warp

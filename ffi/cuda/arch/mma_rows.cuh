@@ -59,7 +59,7 @@ VOLTUR_DEVICE Operand<kRows, kDepth> load_operand(const Tile& tile, int first_co
 
 // Reads the rows from `row` on, a multiple of kRows, of a 16-bit tile or of its transpose.
 template <int kRows, int kColumns, bool kTransposed, class Tile>
-VOLTUR_DEVICE auto load_scores(const Tile& tile, uint32_t row) {
+VOLTUR_DEVICE auto load_scores(const Tile& tile, uint32_t row, int first_column) {
   using Result = Packed<Scores<kRows, kColumns>, typename Tile::Element>;
   if constexpr (kTransposed) {
     const uint32_t lane = lane_index();
@@ -68,13 +68,13 @@ VOLTUR_DEVICE auto load_scores(const Tile& tile, uint32_t row) {
     for (int n = 0; n < kRows * kColumns / 256; ++n) {
       const int i = n % (kRows / 16) * 2, j = n / (kRows / 16) * 2;
       const auto squares =
-          load_matrices<4, true>(tile.at(lane % 8 + lane / 16 * 8, row + (lane & 8), 8 * j, 8 * i));
+          load_matrices<4, true>(tile.at(lane % 8 + lane / 16 * 8, row + (lane & 8), first_column + 8 * j, 8 * i));
 #pragma unroll
       for (int s = 0; s < 4; ++s) scores.pair[i + s % 2][j + s / 2] = squares.word[s];
     }
     return scores;
   } else {
-    return bit_cast<Result>(load_operand<kRows, kColumns>(tile.from_row(row)));
+    return bit_cast<Result>(load_operand<kRows, kColumns>(tile.from_row(row), first_column));
   }
 }
 

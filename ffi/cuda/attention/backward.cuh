@@ -20,6 +20,7 @@ class BackwardBlock {
   static constexpr int kHeadDim = kTiles.head_dim;
   static constexpr int kSlice = kTiles.slice();
   static constexpr int kStep = kTiles.step;
+  static constexpr int kPiece = kStep / kTiles.pieces;
   static constexpr int kWarpRows = kTiles.warp_rows;
   static constexpr int kRowWarps = kTiles.row_warps;
   static constexpr int kRows = kTiles.rows();
@@ -35,10 +36,8 @@ class BackwardBlock {
   using Rows = RowOperand<Element, kWarpRows, kHeadDim, kInRegisters>;
   using BlockTile = SwizzledTile<Element, kRows, kHeadDim>;
   using StepTile = SwizzledTile<Element, kStep, kHeadDim>;
-  using TermTile = SwizzledTile<Half, kStep, kChunkHalves>;
-  template <class Tile>
-  using Copy = TileCopy<Tile, kThreads, kPrefetch ? Edge::kStale : Edge::kZero>;
-  using TileScores = Scores<kWarpRows, kStep>;
+  using Copy = TileCopy<StepTile, kThreads, kPrefetch ? Edge::kStale : Edge::kZero>;
+  using TileScores = Scores<kWarpRows, kPiece>;
   using Gradient = Sums<kWarpRows, kSlice>;
 
   struct Side {
@@ -56,119 +55,143 @@ class BackwardBlock {
     return {stage + which * StepTile::kBytes};
   }
 
+  // A warp's work. It is found again when needed, which costs less than the registers to keep it.
+  struct Place {
+    uint32_t warp, warp_row;
+    Head head, key_head;  // the same if the rows are keys
+    int block_row, first_row, rows;
+
+    VOLTUR_DEVICE explicit Place(const BackwardArguments& args) {
+      warp = warp_index();
+      warp_row = warp % kRowWarps * kWarpRows;
+      head = locate<kRows, 1, kByKeys>(args, unhoisted(block_index()), block_row);
+      key_head = kByKeys ? head : head.key_head(args);
+      first_row = block_row + warp_row;
+      rows = kByKeys ? head.keys(args) : head.queries(args);
+    }
+
+    VOLTUR_DEVICE uint32_t first_column() const {
+      return kSlice == kHeadDim ? 0 : warp / kRowWarps * kSlice;
+    }
+
+    // The warp's rows that count.
+    VOLTUR_DEVICE uint32_t alive(const BackwardArguments& args) const {
+      const Head member = head.member(args.heads_per_key_head, 0);
+      ColumnMask<kWarpRows> mask(kByKeys ? key_flags(args, member, first_row) : nullptr,
+                                 args.mask.column, rows - first_row);
+      mask.fetch();
+      mask.land();
+      return mask.visible();
+    }
+  };
+
+  // Brings the QueryTerms of a step's columns to shared memory, a float to a thread.
+  class TermCopy {
+    static constexpr int kFloats = sizeof(QueryTerms) / sizeof(float);
+    static_assert(kStep * kFloats <= kThreads);
+
+   public:
+    VOLTUR_DEVICE explicit TermCopy(const float* first) : source_(first + thread_index()) {}
+
+    VOLTUR_DEVICE void fetch(int columns_left) {
+      if (int(thread_index() / kFloats) < std::min(columns_left, int{kStep})) held_ = global_load<float>(source_);
+    }
+    VOLTUR_DEVICE void land(uint32_t stage) {
+      if (thread_index() < kStep * kFloats) shared_store(stage + kTermOffset + 4 * thread_index(), held_);
+      source_ += kStep * kFloats;
+    }
+
+   private:
+    const float* source_;
+    float held_ = 0;
+  };
+
  public:
   static VOLTUR_DEVICE void run(const BackwardArguments& args) {
-    int block_row;
-    const Head head = locate<kRows, 1, kByKeys>(args, block_index(), block_row);
-    const int rows = kByKeys ? head.keys(args) : head.queries(args);
-    const Side own = side(args, kByKeys, head, rows);
-    copy_tile<kThreads>(own.first.from(block_row, 0), BlockTile{kRowOffset});
-    copy_tile<kThreads>(own.second.from(block_row, 0), BlockTile{kRowOffset + BlockTile::kBytes});
-    BackwardBlock block(args, head, block_row, rows);
+    const Place place(args);
+    const Side own = side(args, kByKeys, place.head, place.rows);
+    copy_tile<kThreads>(own.first.from(place.block_row, 0), BlockTile{kRowOffset});
+    copy_tile<kThreads>(own.second.from(place.block_row, 0), BlockTile{kRowOffset + BlockTile::kBytes});
+    BackwardBlock block(args, place);
     if (kInRegisters) sync_block();
-
-    if (block_row < rows) {
-      if constexpr (kByKeys) {
+    const int members = place.block_row >= place.rows ? 0 : kByKeys ? args.heads_per_key_head : 1;
 #pragma unroll 1
-        for (int member = 0; member < args.heads_per_key_head; ++member) {
-          block.walk(head.member(args.heads_per_key_head, member));
-        }
-      } else {
-        block.walk(head);
-      }
-    }
-    block.store(block.gradient_, args.gradient, args.key_dim,
-                kByKeys ? offsetof(HeadFactors, key) : offsetof(HeadFactors, query));
-    if constexpr (kByKeys) {
-      block.store(block.value_gradient_, args.value_gradient, args.value_dim,
-                  offsetof(HeadFactors, value));
-    }
+    for (int left = members; left > 0; --left) block.walk(left - 1);
+    block.store();
   }
 
  private:
-  VOLTUR_DEVICE BackwardBlock(const BackwardArguments& args, const Head& head, int block_row,
-                              int rows)
+  VOLTUR_DEVICE BackwardBlock(const BackwardArguments& args, const Place& place)
       : args_(args),
-        head_(head),
-        warp_(warp_index()),
-        block_row_(block_row),
-        scale_(key_head().factor(args, offsetof(HeadFactors, logit))),
-        slope_(key_head().factor(args, offsetof(HeadFactors, slope))),
-        alive_(arrive(rows)),
-        first_({kRowOffset + warp_row() * BlockTile::kPitch}),
-        second_({kRowOffset + BlockTile::kBytes + warp_row() * BlockTile::kPitch}) {}
+        scale_(place.key_head.factor(args, offsetof(HeadFactors, logit))),
+        slope_(place.key_head.factor(args, offsetof(HeadFactors, slope))),
+        first_column_(place.first_column()),
+        idle_(arrive(place)),
+        first_({kRowOffset + place.warp_row * BlockTile::kPitch}),
+        second_({kRowOffset + BlockTile::kBytes + place.warp_row * BlockTile::kPitch}) {}
 
-  VOLTUR_DEVICE Head key_head() const { return kByKeys ? head_ : head_.key_head(args_); }
-  VOLTUR_DEVICE uint32_t warp_row() const { return warp_ % kRowWarps * kWarpRows; }
-  VOLTUR_DEVICE int first_row() const { return block_row_ + warp_row(); }
-  VOLTUR_DEVICE uint32_t first_column() const {
-    return kSlice == kHeadDim ? 0 : warp_ / kRowWarps * kSlice;
-  }
-
-  // Waits for the rows' operands, and gives the warp's rows that count.
-  VOLTUR_DEVICE uint32_t arrive(int rows) {
-    const Head first_member = head_.member(args_.heads_per_key_head, 0);
-    ColumnMask<kWarpRows> mask(kByKeys ? key_flags(args_, first_member, first_row()) : nullptr,
-                               args_.mask.column, rows - first_row());
-    mask.fetch();
+  // Waits for the rows' operands, and tells whether none of the warp's rows counts.
+  VOLTUR_DEVICE bool arrive(const Place& place) {
     if constexpr (!kByKeys) {
 #pragma unroll
       for (int i = 0; i < TileScores::kLaneRows; ++i) {
-        const int query = first_row() + TileScores::first_row() + TileScores::row(i);
-        row_terms_[i] =
-            global_load<QueryTerms>(head_.at(args_.terms, std::min(query, args_.queries - 1)));
+        const int query = place.first_row + TileScores::first_row() + TileScores::row(i);
+        row_terms_[i] = global_load<QueryTerms>(place.head.at(args_.terms, std::min(query, args_.queries - 1)));
       }
     }
-    mask.land();
+    const bool idle = place.alive(args_) == 0;
     sync_transfers();
-    return mask.visible();
+    return idle;
   }
 
-  // Adds what a query head's scores give to these rows.
-  VOLTUR_DEVICE void walk(const Head& head) {
+  // Adds what one query head's scores give to these rows.
+  VOLTUR_DEVICE void walk(int member) {
+    const Place place(args_);
+    const Head head = kByKeys ? place.head.member(args_.heads_per_key_head, member) : place.head;
     const Band whole = kByKeys ? Band{-args_.band.high, -args_.band.low} : args_.band;
-    const StripBand<kRows, kStep> block_band(whole, block_row_);
+    const StripBand<kRows, kStep> block_band(whole, place.block_row);
     const int begin = block_band.begin();
     const int end = block_band.end(kByKeys ? head.queries(args_) : head.keys(args_));
-    const StripBand<kWarpRows, kStep> band(whole, first_row(), begin);
-    const int columns = alive_ == 0 ? 0 : band.end(end - begin);
+    // From here on, columns count from the block's first.
+    const int count = end - begin;
+    const StripBand<kWarpRows, kPiece> band(whole, place.first_row, begin);
+    const int warp_count = idle_ ? 0 : band.end(count);
 
-    const Side far = side(args_, !kByKeys, kByKeys ? head : key_head(), end);
-    Copy<StepTile> first(far.first.from(begin, 0)), second(far.second.from(begin, 0));
-    Copy<TermTile> terms(head.terms(args_, end).from(begin, 0));
-    Bias<Config> bias(args_, {head, block_row_, begin, warp_, warp_row(), columns});
-    ColumnMask<kStep> mask(kByKeys ? nullptr : key_flags(args_, head, begin), args_.mask.column,
-                           columns);
-    const auto fetch = [&](uint32_t stage) {
-      mask.fetch();
+    const Side far = side(args_, !kByKeys, kByKeys ? head : place.key_head, end);
+    Copy first(far.first.from(begin, 0)), second(far.second.from(begin, 0));
+    TermCopy terms(head.at(args_.terms, begin));
+    Bias<Config> bias(args_, {head, place.block_row, begin, place.warp, place.warp_row, warp_count});
+    ColumnMask<kStep> mask(key_flags(args_, head, begin), args_.mask.column, warp_count);
+    const auto fetch = [&](uint32_t stage, int column) {
+      kByKeys ? terms.fetch(count - column) : mask.fetch();
       first.fetch(step_tile(stage, 0));
       second.fetch(step_tile(stage, 1));
-      if (kByKeys) terms.fetch({stage + kTermOffset});
       bias.fetch(stage + kBiasOffset);
-    };
-    const auto land = [&](uint32_t stage) {
-      first.land(step_tile(stage, 0));
-      second.land(step_tile(stage, 1));
-      if (kByKeys) terms.land({stage + kTermOffset});
-      bias.land(stage + kBiasOffset);
-      mask.land();
-      first.move(kStep, 0);
-      second.move(kStep, 0);
-      terms.move(kStep, 0);
-      sync_transfers();
     };
 
     uint32_t stage = 0;
-    if (kPrefetch) fetch(stage);
+    if (kPrefetch) fetch(stage, 0);
 #pragma unroll 1
-    for (int column = 0; column < end - begin; column += kStep) {
-      if (!kPrefetch) fetch(stage);
-      land(stage);
-      if (kPrefetch) fetch(kStageBytes - stage);
-      if (mask.visible() != 0 && !bias.hides_all() && !band.misses(column)) {
-        TileScores added = bias.terms(stage + kBiasOffset, mask.visible());
-        band.hide(added, column);
-        step(stage, added);
+    for (int column = 0; column < count; column += kStep) {
+      if (!kPrefetch) fetch(stage, column);
+      kByKeys ? terms.land(stage) : mask.land();
+      first.land(step_tile(stage, 0));
+      second.land(step_tile(stage, 1));
+      bias.land(stage + kBiasOffset);
+      first.move(kStep, 0);
+      second.move(kStep, 0);
+      sync_transfers();
+      if (kPrefetch) fetch(kStageBytes - stage, column + kStep);
+#pragma unroll
+      for (int piece = 0; piece < kStep; piece += kPiece) {
+        const uint32_t all = bits_below(kPiece);
+        const uint32_t visible = all & (kByKeys ? bits_below(warp_count - column - piece) : mask.visible() >> piece);
+        if (visible == 0 || bias.hides_all() || band.misses(column + piece)) continue;
+        TileScores added = bias.template terms<kPiece>(stage + kBiasOffset, piece, [&](auto& terms) {
+          if (visible != all) hide_columns(terms, visible);
+        });
+        band.hide(added, column + piece);
+        step(stage, piece, added);
       }
       if (kPrefetch) stage = kStageBytes - stage;
       if (!kPrefetch) sync_block();
@@ -176,34 +199,28 @@ class BackwardBlock {
     if (kPrefetch) sync_transfers();
   }
 
-  VOLTUR_DEVICE QueryTerms terms_of(uint32_t stage, int i, int j) const {
-    if constexpr (kByKeys) {
-      const uint32_t query = TileScores::first_column() + TileScores::column(j);
-      return shared_load<QueryTerms>(stage + kTermOffset + query * sizeof(QueryTerms));
-    } else {
-      return row_terms_[i];
-    }
-  }
-
-  VOLTUR_DEVICE void step(uint32_t stage, const TileScores& added) {
-    const StepTile first = step_tile(stage, 0), second = step_tile(stage, 1);
+  VOLTUR_DEVICE void step(uint32_t stage, int piece, const TileScores& added) {
+    const StepTile first = step_tile(stage, 0).from_row(piece), second = step_tile(stage, 1).from_row(piece);
+    const auto terms_at = [&](int j) -> uint32_t {
+      return stage + kTermOffset + (piece + TileScores::first_column() + TileScores::column(j)) * sizeof(QueryTerms);
+    };
     TileScores scores = kBias == BiasPath::kNone ? added : TileScores{};
     first_.multiply(scores, first);
 
     // The weights go to the values' gradient, and stay in `scores` times the cap's slope.
-    Operand<kWarpRows, kStep> weight_operand;
-    float deltas[kByKeys ? TileScores::kLaneColumns : TileScores::kLaneRows];
+    Operand<kWarpRows, kPiece> weight_operand;
     const auto weigh = [&](float scale, bool capped) {
       TileScores weights;
 #pragma unroll
       for (int j = 0; j < TileScores::kLaneColumns; ++j) {
+        Vector<float, 2> column{};
+        if constexpr (kByKeys) column = shared_load<Vector<float, 2>>(terms_at(j));
 #pragma unroll
         for (int i = 0; i < TileScores::kLaneRows; ++i) {
-          const QueryTerms terms = terms_of(stage, kByKeys ? 0 : i, j);
+          const QueryTerms terms = kByKeys ? QueryTerms{column.element[0], column.element[1], 0} : row_terms_[i];
           float& score = scores.at[i][j];
-          deltas[kByKeys ? j : i] = terms.delta;
-          weights.at[i][j] =
-              weight_again(fmaf(score, scale, kBias == BiasPath::kNone ? 0 : added.at[i][j]), terms);
+          const float logit = fmaf(score, scale, kBias == BiasPath::kNone ? 0 : added.at[i][j]);
+          weights.at[i][j] = weight_again(logit, terms);
           score = weights.at[i][j] * (capped ? soft_cap_slope(score, args_.soft_cap) : 1);
         }
       }
@@ -214,37 +231,46 @@ class BackwardBlock {
     } else {
       weigh(scale_, false);
     }
-    if constexpr (kByKeys) multiply(value_gradient_, weight_operand, second.from_column(first_column()));
+    if constexpr (kByKeys) multiply(value_gradient_, weight_operand, second.from_column(first_column_));
 
     TileScores slopes{};
     second_.multiply(slopes, second);
-    for_each_element<TileScores>([&](int i, int j) {
-      scores.at[i][j] *= fmaf(slopes.at[i][j], slope_, -deltas[kByKeys ? j : i]);
-    });
-    multiply(gradient_, to_operand<Element>(scores), first.from_column(first_column()));
+#pragma unroll
+    for (int j = 0; j < TileScores::kLaneColumns; ++j) {
+      const float column = kByKeys ? shared_load<float>(terms_at(j) + offsetof(QueryTerms, delta)) : 0;
+#pragma unroll
+      for (int i = 0; i < TileScores::kLaneRows; ++i) {
+        scores.at[i][j] *= fmaf(slopes.at[i][j], slope_, -(kByKeys ? column : row_terms_[i].delta));
+      }
+    }
+    multiply(gradient_, to_operand<Element>(scores), first.from_column(first_column_));
   }
 
-  VOLTUR_DEVICE void store(Gradient& sums, const Strided<Half>& target, int dim,
-                           size_t factor_index) const {
-    if (target.data == nullptr) return;
-    const float factor = key_head().factor(args_, factor_index);
+  VOLTUR_DEVICE void store() {
+    const Place place(args_);
+    const uint32_t alive = place.alive(args_);
+    const auto write = [&](Gradient& sums, const Strided<Half>& target, int dim, size_t factor_index) {
+      if (target.data == nullptr) return;
+      const float factor = place.key_head.factor(args_, factor_index);
 #pragma unroll
-    for (int i = 0; i < Gradient::kLaneRows; ++i) {
-      scale_row(sums, i, factor, alive_ >> (Gradient::first_row() + Gradient::row(i)) & 1);
+      for (int i = 0; i < Gradient::kLaneRows; ++i) {
+        scale_row(sums, i, factor, alive >> (Gradient::first_row() + Gradient::row(i)) & 1);
+      }
+      sync_warp();
+      store_sums<Element>(sums, args_.dtype, place.warp * kWarpRows * kSlice * 2,
+                          place.head.matrix(target, kByKeys ? args_.keys : args_.queries, dim).from(place.first_row, place.first_column()));
+    };
+    write(gradient_, args_.gradient, args_.key_dim, kByKeys ? offsetof(HeadFactors, key) : offsetof(HeadFactors, query));
+    if constexpr (kByKeys) {
+      write(value_gradient_, args_.value_gradient, args_.value_dim, offsetof(HeadFactors, value));
     }
-    sync_warp();
-    store_sums<Element>(sums, args_.dtype, warp_ * kWarpRows * kSlice * 2,
-                        head_.matrix(target, kByKeys ? args_.keys : args_.queries, dim)
-                            .from(first_row(), first_column()));
   }
 
   const BackwardArguments& args_;
-  Head head_;  // a key head if the rows are keys
-  uint32_t warp_;
-  int block_row_;
   float scale_, slope_;
+  uint32_t first_column_;
   QueryTerms row_terms_[TileScores::kLaneRows];
-  uint32_t alive_;
+  bool idle_;
   Rows first_, second_;
   Gradient gradient_{}, value_gradient_{};
 };

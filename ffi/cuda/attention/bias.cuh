@@ -1,7 +1,7 @@
 // The ways in which a block brings its bias through shared memory: one per plan::BiasPath.
 //
 // fetch() and land() are the halves of copying the next step's to `offset`. terms() gives what a
-// warp adds to its scaled products, with -inf in the hidden columns.
+// warp adds to its scaled products in kColumns columns from `first`, after hide() has seen it.
 #pragma once
 
 #include "cuda/attention/visibility.cuh"
@@ -45,9 +45,10 @@ class Bias {
 
   VOLTUR_DEVICE bool hides_all() const { return false; }
 
-  VOLTUR_DEVICE auto terms(uint32_t offset, uint32_t visible) const {
-    auto bias = load_scores<Config::kTiles.warp_rows, kStep, kByKeys>(Tile{offset}, warp_row_);
-    hide_columns(bias, visible);  // which also clears whatever the copy left past the last one
+  template <int kColumns, class Hide>
+  VOLTUR_DEVICE auto terms(uint32_t offset, int first, Hide hide) const {
+    auto bias = load_scores<Config::kTiles.warp_rows, kColumns, kByKeys>(Tile{offset}, warp_row_, first);
+    hide(bias);  // which must also clear whatever the copy left past the last column
     return bias.widen();
   }
 
@@ -64,9 +65,10 @@ class Bias<Config, BiasPath::kNone> {
   VOLTUR_DEVICE void land(uint32_t) {}
   VOLTUR_DEVICE bool hides_all() const { return false; }
 
-  VOLTUR_DEVICE auto terms(uint32_t, uint32_t visible) const {
-    Scores<Config::kTiles.warp_rows, Config::kTiles.step> terms{};
-    hide_columns(terms, visible);
+  template <int kColumns, class Hide>
+  VOLTUR_DEVICE auto terms(uint32_t, int, Hide hide) const {
+    Scores<Config::kTiles.warp_rows, kColumns> terms{};
+    hide(terms);
     return terms;
   }
 };
@@ -77,7 +79,6 @@ class Bias<Config, BiasPath::kGeneral> {
   static constexpr plan::AttentionTiles kTiles = Config::kTiles;
   static constexpr bool kByKeys = kTiles.pass == Pass::kByKeys;
   using Tile = SwizzledTile<float, kTiles.warp_rows, kTiles.step>;
-  using Terms = Scores<Tile::kRows, Tile::kColumns>;
   // Neighbouring lanes read neighbouring keys.
   static constexpr int kKeys = kByKeys ? Tile::kRows : Tile::kColumns;
   static constexpr int kQueries = kByKeys ? Tile::kColumns : Tile::kRows;
@@ -128,18 +129,20 @@ class Bias<Config, BiasPath::kGeneral> {
 
   VOLTUR_DEVICE bool hides_all() const { return hides_all_; }
 
-  VOLTUR_DEVICE Terms terms(uint32_t offset, uint32_t visible) const {
+  template <int kColumns, class Hide>
+  VOLTUR_DEVICE auto terms(uint32_t offset, int first, Hide hide) const {
+    using Terms = Scores<Tile::kRows, kColumns>;
     Terms terms{};
     if (!absent()) {
       for_each_element<Terms>([&](int i, int j) {
         if (j % 2 != 0) return;
         const auto pair = shared_load<Vector<float, 2>>(tile(offset).at(
-            Terms::first_row(), Terms::first_column(), Terms::row(i), Terms::column(j)));
+            Terms::first_row(), Terms::first_column(), Terms::row(i), first + Terms::column(j)));
         terms.at[i][j] = pair.element[0];
         terms.at[i][j + 1] = pair.element[1];
       });
     }
-    hide_columns(terms, visible);
+    hide(terms);
     return terms;
   }
 

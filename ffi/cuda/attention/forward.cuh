@@ -60,9 +60,34 @@ struct ForwardBlock {
     return kBias == BiasPath::kNone ? fmaxf(scale, 1e-30f) : scale;
   }
 
-  static VOLTUR_DEVICE void finish(const ForwardArguments& args, const Head& head, int first_query,
-                                   int first_column, const Softmax& softmax, Output& output,
-                                   uint32_t offset) {
+  // A warp's work. It is found again at the end, which costs less than the registers to keep it.
+  struct Place {
+    uint32_t warp, batch_row, warp_row;
+    Head block_head, head;
+    int block_query, first_query, first_column;
+    bool exists;  // a warp past the last query or batch row only helps with the copies
+
+    VOLTUR_DEVICE explicit Place(const ForwardArguments& args) {
+      warp = warp_index();
+      batch_row = kBatchRows == 1 ? 0 : warp / kQueryWarps;
+      // Turning with the batch row spreads the idle warps of a partial tile over the schedulers.
+      warp_row = (warp + batch_row) % kQueryWarps * kWarpQueries;
+      uint32_t index = unhoisted(block_index());
+      first_column = kSlice == kHeadDim ? 0 : take_digit(index, (args.value_dim + kSlice - 1) / kSlice) * kSlice;
+      head = block_head = locate<kQueries, kBatchRows, false>(args, index, block_query);
+      first_query = block_query + warp_row;
+      exists = first_query < args.queries && head.batch + int(batch_row) < args.batch;
+      head.batch = std::min<int>(head.batch + batch_row, args.batch - 1);
+    }
+
+    VOLTUR_DEVICE QueryTile query_tile() const { return {kQueryOffset + warp * QueryTile::kBytes}; }
+  };
+
+  static VOLTUR_DEVICE void finish(const ForwardArguments& args, const Softmax& softmax, Output& output) {
+    const Place place(args);
+    if (!place.exists) return;
+    const Head& head = place.head;
+    const int first_query = place.first_query, first_column = place.first_column;
     const float sink = head.entry(args.sinks, -kInfinity);
     const float unit = head.key_head(args).entry(args.value_peaks, kHalfPeak) / kHalfPeak;
     const int queries = head.queries(args);
@@ -77,44 +102,32 @@ struct ForwardBlock {
       }
     }
     store_sums<Element>(
-        output, args.dtype, offset,
+        output, args.dtype, place.query_tile().base,
         head.matrix(args.output, args.queries, args.value_dim).from(first_query, first_column));
   }
 
   static VOLTUR_DEVICE void run(const ForwardArguments& args) {
-    const uint32_t warp = warp_index();
-    const uint32_t batch_row = kBatchRows == 1 ? 0 : warp / kQueryWarps;
-    // Turning with the batch row spreads the idle warps of a partial tile over the schedulers.
-    const uint32_t warp_row = (warp + batch_row) % kQueryWarps * kWarpQueries;
-    uint32_t index = block_index();
-    const int first_column =
-        kSlice == kHeadDim ? 0 : take_digit(index, (args.value_dim + kSlice - 1) / kSlice) * kSlice;
-    int block_query;
-    Head head = locate<kQueries, kBatchRows, false>(args, index, block_query);
-    const int first_query = block_query + warp_row;
+    const Place place(args);
+    const Head& head = place.head;
+    const int first_query = place.first_query;
 
     // From here on, keys count from the block's first.
-    const StripBand<kQueries, kStep> block_band(args.band, block_query);
+    const StripBand<kQueries, kStep> block_band(args.band, place.block_query);
     const int first_key = block_band.begin();
-    const int end = block_band.end(block_keys(args, head, block_query)) - first_key;
+    const int end = block_band.end(block_keys(args, place.block_head, place.block_query)) - first_key;
     const StripBand<kWarpQueries, kStep> band(args.band, first_query, first_key);
-
-    // A warp past the last query or batch row only helps with the copies.
-    const Head bias_head = head;
-    const bool exists = first_query < args.queries && head.batch + int(batch_row) < args.batch;
-    head.batch = std::min<int>(head.batch + batch_row, args.batch - 1);
     const int queries = head.queries(args), keys = block_band.end(head.keys(args));
-    const int warp_keys = exists && first_query < queries ? band.end(keys - first_key) : 0;
+    const int warp_keys = place.exists && first_query < queries ? band.end(keys - first_key) : 0;
 
-    const auto key_tile = [&](uint32_t stage) { return KeyTile{stage + batch_row * kPairBytes}; };
+    const auto key_tile = [&](uint32_t stage) { return KeyTile{stage + place.batch_row * kPairBytes}; };
     const auto value_tile = [&](uint32_t stage) {
       return ValueTile{key_tile(stage).base + KeyTile::kBytes};
     };
     const Head key_head = head.key_head(args);
     Copy<KeyTile> key_copy(key_head.matrix(args.key, keys, args.key_dim).from(first_key, 0));
     Copy<ValueTile> value_copy(
-        key_head.matrix(args.value, keys, args.value_dim).from(first_key, first_column));
-    Bias<Config> bias(args, {bias_head, block_query, first_key, warp, warp_row, warp_keys});
+        key_head.matrix(args.value, keys, args.value_dim).from(first_key, place.first_column));
+    Bias<Config> bias(args, {place.block_head, place.block_query, first_key, place.warp, place.warp_row, warp_keys});
     ColumnMask<kStep> mask(key_flags(args, head, first_key), args.mask.column, warp_keys);
     const auto fetch = [&](uint32_t stage) {
       mask.fetch();
@@ -132,7 +145,7 @@ struct ForwardBlock {
       value_copy.move(kStep, 0);
     };
 
-    const QueryTile query_tile{kQueryOffset + warp * QueryTile::kBytes};
+    const QueryTile query_tile = place.query_tile();
     TileCopy<QueryTile, kWarpSize, Edge::kZero> query_copy(
         head.matrix(args.query, queries, args.key_dim).from(first_query, 0));
     query_copy.fetch(query_tile);
@@ -149,9 +162,12 @@ struct ForwardBlock {
     Softmax softmax(kBias == BiasPath::kNone ? scale : 1);
     uint32_t stage = 0;
     int key = 0;
+    const auto terms = [&] {
+      return bias.template terms<kStep>(stage + kBiasOffset, 0, [&](auto& added) { hide_columns(added, mask.visible()); });
+    };
     const auto scores = [&] {
       if constexpr (kBias == BiasPath::kNone) {
-        TileScores products = bias.terms(0, mask.visible());
+        TileScores products = terms();
         query_rows.multiply(products, key_tile(stage));
         return products;
       } else {
@@ -159,9 +175,9 @@ struct ForwardBlock {
         query_rows.multiply(logits, key_tile(stage));
         const float factor =
             kBias == BiasPath::kGeneral ? apply_cap(logits, scale, args.soft_cap) : scale;
-        const TileScores terms = bias.terms(stage + kBiasOffset, mask.visible());
+        const TileScores added = terms();
         for_each_element<TileScores>(
-            [&](int i, int j) { logits.at[i][j] = fmaf(logits.at[i][j], factor, terms.at[i][j]); });
+            [&](int i, int j) { logits.at[i][j] = fmaf(logits.at[i][j], factor, added.at[i][j]); });
         return logits;
       }
     };
@@ -210,7 +226,7 @@ struct ForwardBlock {
       } while (shows() && band.covers_end(key));
     }
 
-    if (exists) finish(args, head, first_query, first_column, softmax, output, query_tile.base);
+    finish(args, softmax, output);
   }
 };
 

@@ -5,6 +5,8 @@
 
 namespace voltur {
 
+VOLTUR_DEVICE uint32_t bits_below(int end) { return end >= 32 ? ~0u : (1u << std::max(end, 0)) - 1; }
+
 // The mask's flags from a key on. Null for a mask per query, which the general bias path applies.
 VOLTUR_DEVICE const uint8_t* key_flags(const AttentionArguments& args, const Head& head, int key) {
   return args.mask.data != nullptr && !args.mask_per_query ? head.at(args.mask, 0, key) : nullptr;
@@ -94,8 +96,7 @@ struct StripBand {
 
   // The columns from `column` on that a row sees.
   VOLTUR_DEVICE uint32_t word(int row, int column) const {
-    const auto below = [](int end) { return end >= 32 ? ~0u : (1u << std::max(end, 0)) - 1; };
-    return below(high + row - column + 1) & ~below(low + row - column);
+    return bits_below(high + row - column + 1) & ~bits_below(low + row - column);
   }
 
   template <class Scores>

@@ -5,19 +5,6 @@
 
 namespace voltur {
 
-// Keeps the compiler from holding a run's floats, in twice the registers, from one pass to the next.
-template <class Run>
-VOLTUR_DEVICE Run kept_packed(const Run& run) {
-  if constexpr (sizeof(Run) == sizeof(Chunk)) {
-    Chunk chunk = bit_cast<Chunk>(run);
-#pragma unroll
-    for (uint32_t& word : chunk.word) word = unhoisted(word);
-    return bit_cast<Run>(chunk);
-  } else {
-    return run;
-  }
-}
-
 // Adds up the block's slots, and writes its partial sum.
 template <class Share, int kLoads, int kCount>
 VOLTUR_DEVICE void store_partial_sum(const Dealt<NormBackwardArguments>& args, const Share& share,
@@ -48,7 +35,8 @@ VOLTUR_DEVICE void store_partial_sum(const Dealt<NormBackwardArguments>& args, c
 }
 
 template <class T, int kCount, int kLoads, int kRows>
-VOLTUR_KERNEL(plan::kMaxNormBackwardThreads, 1) norm_backward_kernel(const Dealt<NormBackwardArguments> args) {
+VOLTUR_KERNEL(kCount == 1 ? plan::kMaxNormWidth / kLoads : kRows == 1 ? plan::kMaxNormBackwardThreads : 128, kRows == 1 ? 1 : 4)
+ norm_backward_kernel(const Dealt<NormBackwardArguments> args) {
   using Share = RowShare<T, kCount, kLoads, kRows>;
   // Single elements take a register each, so they are read again in every pass, from the cache.
   constexpr bool kHeld = kCount > 1;
@@ -68,53 +56,48 @@ VOLTUR_KERNEL(plan::kMaxNormBackwardThreads, 1) norm_backward_kernel(const Dealt
 
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      // Calls visit(load, i, x, cotangent, scale) for each element, and done(load) after each run.
-      const auto pass = [&](auto visit, auto done) {
-        const Share again = kHeld ? share : Share(args, tile);
+      // Calls visit(index, x, cotangent, scale) for each element of a run.
+      const auto visit_run = [&](int load, auto visit) {
+        const auto x = kHeld ? xs[row][load] : share.read(args.x, group, row, load);
+        const auto cotangent = kHeld ? cotangents[row][load] : share.read(args.cotangent, group, row, load);
+        float scale[kCount];
+        share.read_scale(args, group, load, scale);
 #pragma unroll
+        for (int i = 0; i < kCount; ++i) visit(i, to_float(x.element[i]), to_float(cotangent.element[i]), scale[i]);
+      };
+      const auto visit_row = [&](auto visit) {
+#pragma unroll 4
         for (int load = 0; load < kLoads; ++load) {
-          if (!again.holds(row, load)) continue;
-          const auto x = kHeld ? kept_packed(xs[row][load]) : again.read(args.x, group, row, load);
-          const auto cotangent = kHeld ? kept_packed(cotangents[row][load])
-                                       : again.read(args.cotangent, group, row, load);
-          float scale[kCount];
-          again.read_scale(args, group, load, scale);
-#pragma unroll
-          for (int i = 0; i < kCount; ++i) {
-            visit(load, i, to_float(x.element[i]), to_float(cotangent.element[i]), scale[i]);
-          }
-          done(again, load);
+          if (share.holds(row, load)) visit_run(load, visit);
         }
       };
-      const auto nothing = [](const Share&, int) {};
 
       float mean = 0, squares = 0, g_mean = 0, g_moment = 0;
       if (args.center) {
-        pass([&](int, int, float x, float, float) { mean += x; }, nothing);
+        visit_row([&](int, float x, float, float) { mean += x; });
         mean = share.average(mean, 0);
       }
-      pass(
-          [&](int, int, float x, float cotangent, float scale) {
+      visit_row([&](int, float x, float cotangent, float scale) {
             squares = fmaf(x - mean, x - mean, squares);
             g_mean = fmaf(cotangent, scale, g_mean);
             g_moment = fmaf(cotangent * scale, x - mean, g_moment);
-          },
-          nothing);
+          });
       const float factor = fast_rsqrt(share.average(squares, 1) + args.eps);
       g_moment = share.average(g_moment, 2) * factor;
       g_mean = args.center ? share.average(g_mean, 3) : 0;
 
-      float values[kCount];
-      pass(
-          [&](int load, int i, float x, float cotangent, float scale) {
-            const float normal = (x - mean) * factor;
-            scale_sums[load][i] = fmaf(cotangent, normal, scale_sums[load][i]);
-            offset_sums[load][i] += cotangent;
-            values[i] = fmaf(-normal, g_moment, fmaf(cotangent, scale, -g_mean)) * factor;
-          },
-          [&](const Share& again, int load) {
-            if (args.output != nullptr) again.write(args, group, row, load, values);
-          });
+#pragma unroll
+      for (int load = 0; load < kLoads; ++load) {
+        if (!share.holds(row, load)) break;
+        float values[kCount];
+        visit_run(load, [&](int i, float x, float cotangent, float scale) {
+          const float normal = (x - mean) * factor;
+          scale_sums[load][i] = fmaf(cotangent, normal, scale_sums[load][i]);
+          offset_sums[load][i] += cotangent;
+          values[i] = fmaf(-normal, g_moment, fmaf(cotangent, scale, -g_mean)) * factor;
+        });
+        if (args.output != nullptr) share.write(args, group, row, load, values);
+      }
     }
   }
   const Share share(args, 0);

@@ -5,7 +5,7 @@
 namespace voltur {
 
 template <class T, int kCount, int kLoads, int kRows>
-VOLTUR_KERNEL(kRows == 1 ? plan::kMaxNormWidth / (kCount * kLoads) : 128, kCount == 8 ? 2 : 1)
+VOLTUR_KERNEL(kRows == 1 ? plan::kMaxNormWidth / (kCount * kLoads) : 128, (std::is_same_v<T, Half> && kCount > 1 ? 2 : 1))
 norm_kernel(const Dealt<NormForwardArguments> args) {
   uint32_t group = block_index();
   const RowShare<T, kCount, kLoads, kRows> share(args, take_digit(group, args.group_blocks));

@@ -33,8 +33,7 @@ def _measure(problem: Problem, names: Sequence[str], ceilings: dict[str, float])
     peers = {peer: _fastest(peer, calls) for peer, calls in problem.peers.items()}
     ours = {}
     for name in names:
-        op = getattr(voltur, problem.op)
-        function = jax.jit(functools.partial(op, implementation=name, **problem.options))
+        function = jax.jit(functools.partial(problem.function, implementation=name))
         output = function(*problem.args)
         moved = sum(x.nbytes for x in jax.tree.leaves((problem.args, output)))
         error = problem.error(output)

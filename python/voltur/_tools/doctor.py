@@ -14,8 +14,9 @@ from voltur import _devices, _dispatch, _loader
 from voltur._loader import Library
 from voltur._ops import checks
 from voltur._tools import machine, terminal
+from voltur._tools.comparison import Sample
 from voltur._tools.machine import Machine, numbers
-from voltur._tools.samples import Sample, samples
+from voltur._tools.samples import samples
 
 OLDEST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
 JAX = f'"jax[cuda12]=={jax.__version__}"'

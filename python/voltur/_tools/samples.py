@@ -1,17 +1,11 @@
-"""Small calls that between them reach every kernel, for `voltur check` and `voltur doctor`."""
+"""Small calls that between them reach every kernel and path, for `voltur check` and `voltur doctor`."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-
-@dataclass(frozen=True)
-class Sample:
-    op: str
-    args: tuple[Any, ...]
-    options: dict[str, Any] = field(default_factory=dict)
+from voltur._tools.comparison import Sample
 
 
 def samples() -> dict[str, Sample]:
@@ -22,19 +16,34 @@ def samples() -> dict[str, Sample]:
     def normal(*shape: int, dtype: str = "float16", times: float = 1) -> Any:
         return (times * rng.standard_normal(shape)).astype(jnp.dtype(dtype))
 
-    def attention(label: str, queries: int, keys: int, dim: int, bias: str | None) -> None:
+    def attention(label: str, lengths: tuple[int, int], dim: int, dtype: str, bias: str | None, **options: Any) -> None:
+        queries, keys = lengths
         args = (
-            normal(3, queries, 2, dim),
-            *normal(2, 3, keys, 2, dim),
-            bias and normal(2, queries, keys, dtype=bias),
-            rng.random((3, 1, 1, keys)) < 0.8,
+            normal(3, queries, 2, dim, dtype=dtype),
+            *normal(2, 3, keys, 1, dim, dtype=dtype),
+            bias and normal(queries, keys, dtype=bias),
+            rng.random((3, 1, queries if bias == "float32" else 1, keys)) < 0.8,
         )
-        found[f"attention, {label}"] = Sample("dot_product_attention", args)
+        found[f"attention, {dtype}, {label}"] = Sample("dot_product_attention", args, options)
 
-    for dim in (8, 16, 32, 64, 128):
-        for bias in (None, "float16", "float32"):
-            attention(f"dim {dim}, {bias or 'no'} bias", 139, 104, dim, bias)
-    attention("1 query on 4 keys", 1, 4, 16, None)
+    for dim in (8, 16, 32, 64, 128, 256):
+        attention(f"dim {dim}, causal", (139, 104), dim, "float16", None, is_causal=True)
+        if dim <= 64:
+            attention(f"dim {dim}, bias", (139, 104), dim, "float16", "float16")
+        if dim >= 32:
+            attention(f"dim {dim}, mask per query", (139, 104), dim, "float16", "float32")
+    everything = {
+        "query_seq_lengths": np.array([139, 2, 70]),
+        "key_value_seq_lengths": np.array([3, 104, 50]),
+        "local_window_size": (60, 9),
+        "sinks": normal(2),
+        "logits_soft_cap": 2.0,
+    }
+    for dtype in ("float16", "bfloat16"):
+        attention("3 queries on 4 keys", (3, 4), 16, dtype, dtype, **everything)
+        attention("dim 40, every option", (139, 104), 40, dtype, None, **everything)
+    attention("dim 32, bias", (139, 104), 32, "bfloat16", "bfloat16")
+    attention("dim 128, causal", (139, 104), 128, "bfloat16", None, is_causal=True)
 
     for dtype in ("float16", "bfloat16", "float32"):
         for width in (64, 384, 1027, 8192):
@@ -42,16 +51,19 @@ def samples() -> dict[str, Sample]:
             found[f"layer norm, {dtype}, width {width}"] = Sample("layer_norm", (x, scale, offset))
         found[f"RMS norm, {dtype}"] = Sample("rms_norm", (x, scale))
 
-    for activation, depth, channel_major in [
-        ("sigmoid", 128, False),
-        ("swish", 128, True),
-        ("gelu", 264, False),
-        ("relu", 261, True),
+    for dtype, activation, depth, channel_major in [
+        ("float16", "sigmoid", 128, False),
+        ("float16", "swish", 128, True),
+        ("float16", "gelu", 264, False),
+        ("float16", "relu", 261, True),
+        ("bfloat16", "swish", 128, False),
+        ("bfloat16", "sigmoid", 264, True),
     ]:
-        (wp, wg), (bp, bg) = normal(2, depth, 144, times=depth**-0.5), normal(2, 144)
-        found[f"gated projection, {activation}, depth {depth}"] = Sample(
+        wp, wg = normal(2, depth, 144, dtype=dtype, times=depth**-0.5)
+        bp, bg = normal(2, 144, dtype=dtype)
+        found[f"gated projection, {dtype}, {activation}, depth {depth}"] = Sample(
             "gated_dual_proj",
-            (normal(200, depth), wp, bp, wg, bg, rng.random(200) < 0.9),
+            (normal(200, depth, dtype=dtype), wp, bp, wg, bg, rng.random(200) < 0.9),
             {"activation": activation, "split": channel_major, "channel_major": channel_major},
         )
     return found

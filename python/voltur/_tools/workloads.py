@@ -1,14 +1,16 @@
-"""The benchmark's shapes, all from AlphaFold2, each with the peers that can run it."""
+"""The benchmark's shapes, from AlphaFold2 and a transformer, each with the peers that can run it."""
 
 import functools
 import importlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import voltur
 from voltur._tools import oracle
@@ -18,21 +20,50 @@ Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 @dataclass
 class Problem:
-    op: str
+    function: Callable[..., Any]  # which also takes `implementation`
     args: tuple[Any, ...]
     # Each peer's ways of doing the same work. The fastest counts.
     peers: dict[str, list[Call]]
     operations: float
     # The error of a result, on a sample that float64 on the CPU can afford.
     error: Callable[[Any], float]
-    options: dict[str, Any] = field(default_factory=dict)
 
 
-def _normal(seed: int, *shape: int, dtype: Any = jnp.float16) -> jax.Array:
+def _normal(seed: int, *shape: int, dtype: Any) -> jax.Array:
     return jax.random.normal(jax.random.key(seed), shape, dtype)
 
 
-def _colabfold(selector: str, *arguments: Any) -> tuple[str, Any]:
+def _trained(function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """Gives a sum-of-squares loss, and its gradients for the first `count` arguments."""
+
+    def loss(*args: Any, **options: Any) -> Any:
+        results = jax.tree.leaves(function(*args, **options))
+        return sum(jnp.square(y.astype(jnp.float32)).sum() for y in results)
+
+    return jax.value_and_grad(loss, range(count))
+
+
+def _with_backward(problem: Problem, count: int, work: float) -> Problem:
+    """`work` is the operations of both passes over those of the forward one."""
+    problem.function = _trained(problem.function, count)
+    problem.operations *= work
+    for calls in problem.peers.values():
+        calls[:] = [(_trained(function, count), args) for function, args in calls]
+    return problem
+
+
+def _error_of(op: str, pick: Callable[[Any], Any], backward: bool, *args: Any, **options: Any) -> Callable[[Any], float]:
+    """Of the part of the result that these arguments give, or of the first argument's gradient."""
+
+    @functools.cache
+    def expected() -> Any:
+        result, pull_back = oracle.vjp(op, *args, **options)
+        return next(iter(pull_back(2 * result).values())) if backward else result
+
+    return lambda output: oracle.relative_error(pick(output[1][0] if backward else output), expected())
+
+
+def _colabfold(selector: str, dtype: Any, *arguments: Any) -> tuple[str, Any]:
     """The name of colabfold-kernels' backend for this GPU, and its kernel or None."""
     if voltur.compute_capability() is None:
         return "", None
@@ -42,104 +73,147 @@ def _colabfold(selector: str, *arguments: Any) -> tuple[str, Any]:
         return "", None
     config = voltur.colabfold.dispatch()
     name = "Pallas" if config["kernel_backend"] == "pallas" else "colabfold-legacy"
-    return name, getattr(fused_ops, selector, lambda *_: None)(config, jnp.float16, *arguments)
+    return name, getattr(fused_ops, selector, lambda *_: None)(config, jnp.dtype(dtype), *arguments)
 
 
-def attention(batch: int, heads: int, length: int, dim: int, biased: bool = True) -> Problem:
-    q, k, v = (_normal(seed, batch, heads, length, dim) for seed in range(3))
-    bias = _normal(3, heads, length, length) if biased else None
+def attention(
+    batch: int, heads: int, length: int, dim: int, *, biased: bool = True, dtype: str = "float16", backward: bool = False
+) -> Problem:
+    q, k, v = (_normal(seed, batch, heads, length, dim, dtype=dtype) for seed in range(3))
+    bias = _normal(3, heads, length, length, dtype=dtype) if biased else None
     # A tenth of the keys is hidden, at random, so that no tile is free of mask work or skipped.
     mask = jax.random.uniform(jax.random.key(4), (batch, 1, 1, length)) < 0.9
-    scale = dim**-0.5
+    scale, args = dim**-0.5, (q, k, v, bias, mask)
+    ours = partial(voltur.dot_product_attention, layout="heads")
 
     by_length = [x.swapaxes(1, 2) for x in (q, k, v)]
     peers: dict[str, list[Call]] = {
         "XLA": [
             (jax.nn.dot_product_attention, (*by_length, bias, mask)),
-            (
-                functools.partial(
-                    voltur.dot_product_attention, layout="heads", implementation="xla"
-                ),
-                (q, k, v, bias, mask),
-            ),
+            (partial(ours, implementation="xla"), args),
         ]
     }
-    name, plain = _colabfold("attention", dim, dim)
+    name, plain = _colabfold("attention", dtype, dim, dim)
     if plain is not None:
-        mask_bias = jnp.where(mask, 0, -1e4).astype(q.dtype)
-        peers[name] = [(functools.partial(plain, scale=scale), (q, k, v, mask_bias, bias))]
-        if (packed := _colabfold("packed_attention", dim, dim)[1]) is not None:
+
+        def theirs(q: Any, k: Any, v: Any, bias: Any, mask_bias: Any) -> Any:
+            return plain(q, k, v, mask_bias, bias, scale=scale)
+
+        peers[name] = [(theirs, (q, k, v, bias, jnp.where(mask, 0, -1e4).astype(q.dtype)))]
+        packed = _colabfold("packed_attention", dtype, dim, dim)[1]
+        if packed is not None and not backward:
             operands = (jnp.stack(by_length, axis=2), bias, mask[:, 0, 0], None)
-            peers[name].append((functools.partial(packed, sm_scale=scale, column=False), operands))
+            peers[name].append((partial(packed, sm_scale=scale, column=False), operands))
 
-    def error(output: jax.Array) -> float:
-        sample = (q[-2:], k[-2:], v[-2:], bias, mask[-2:])
-        return oracle.relative_error(
-            output[-2:], oracle.dot_product_attention(*sample, layout="heads")
-        )
-
-    operations = 4 * q.size * length
-    args = (q, k, v, bias, mask)
-    return Problem("dot_product_attention", args, peers, operations, error, {"layout": "heads"})
+    sample = (q[-2:], k[-2:], v[-2:], bias, mask[-2:])
+    error = _error_of("dot_product_attention", lambda y: y[-2:], backward, *sample, layout="heads")
+    problem = Problem(ours, args, peers, 4 * q.size * length, error)
+    return _with_backward(problem, 4, 3.5) if backward else problem
 
 
-def layer_norm(rows: int, width: int) -> Problem:
-    x = _normal(0, rows, width)
+def causal_attention(
+    batch: int, heads: int, length: int, dim: int, *, dtype: str = "float16", backward: bool = False
+) -> Problem:
+    q, k, v = args = tuple(_normal(seed, batch, length, heads, dim, dtype=dtype) for seed in range(3))
+    theirs = partial(jax.nn.dot_product_attention, is_causal=True)
+    peers: dict[str, list[Call]] = {"XLA": [(theirs, args)]}
+    if (voltur.compute_capability() or 0) >= 80:
+        peers["cuDNN"] = [(partial(theirs, implementation="cudnn"), args)]
+
+    last = np.s_[-1, -64:, -1:]
+    sample = (q[last], k[-1, :, -1:], v[-1, :, -1:], None, np.tri(length, dtype=bool)[-64:])
+    error = _error_of("dot_product_attention", lambda y: y[last], backward, *sample)
+    ours = partial(voltur.dot_product_attention, is_causal=True)
+    problem = Problem(ours, args, peers, 2 * q.size * length, error)
+    return _with_backward(problem, 3, 3.5) if backward else problem
+
+
+def layer_norm(rows: int, width: int, *, dtype: str = "float16") -> Problem:
+    x = _normal(0, rows, width, dtype=dtype)
     args = (x, *_normal(1, 2, width, dtype=jnp.float32))
-    peers: dict[str, list[Call]] = {
-        "XLA": [(functools.partial(voltur.layer_norm, implementation="xla"), args)]
-    }
-    name, kernel = _colabfold("layer_norm")
+    peers: dict[str, list[Call]] = {"XLA": [(partial(voltur.layer_norm, implementation="xla"), args)]}
+    name, kernel = _colabfold("layer_norm", dtype)
     if kernel is not None:
-        peers[name] = [(functools.partial(kernel, eps=1e-5), args)]
-
-    def error(output: jax.Array) -> float:
-        return oracle.relative_error(output[-999:], oracle.layer_norm(x[-999:], *args[1:]))
-
-    return Problem("layer_norm", args, peers, 0, error)
+        peers[name] = [(partial(kernel, eps=1e-5), args)]
+    error = _error_of("layer_norm", lambda y: y[-999:], False, x[-999:], *args[1:])
+    return Problem(voltur.layer_norm, args, peers, 0, error)
 
 
-def gated_dual_proj(rows: int, depth: int, channels: int, for_triangle: bool = False) -> Problem:
-    x, mask = _normal(0, rows, depth), (_normal(1, rows) > -1).astype(jnp.float16)
-    wp, wg = _normal(2, 2, depth, channels) / math.sqrt(depth)
-    bp, bg = _normal(3, 2, channels)
+def layer_norm_backward(rows: int, width: int) -> Problem:
+    """All three gradients, from a given cotangent."""
+    x, cotangent = _normal(0, 2, rows, width, dtype="float16")
+    parameters = tuple(_normal(1, 2, width, dtype=jnp.float32))
+
+    def gradients(cotangent: Any, *args: Any, implementation: str) -> Any:
+        return jax.vjp(partial(voltur.layer_norm, implementation=implementation), *args)[1](cotangent)
+
+    def error(output: Any) -> float:
+        pull_back = oracle.vjp("layer_norm", x[-999:], *parameters)[1]
+        return oracle.relative_error(output[0][-999:], pull_back(cotangent[-999:])["x"])
+
+    args = (cotangent, x, *parameters)
+    return Problem(gradients, args, {"XLA": [(partial(gradients, implementation="xla"), args)]}, 0, error)
+
+
+def gated_dual_proj(
+    rows: int, depth: int, channels: int, *, for_triangle: bool = False, dtype: str = "float16", backward: bool = False
+) -> Problem:
+    x, mask = _normal(0, rows, depth, dtype=dtype), (_normal(1, rows, dtype=dtype) > -1).astype(dtype)
+    wp, wg = _normal(2, 2, depth, channels, dtype=dtype) / math.sqrt(depth)
+    bp, bg = _normal(3, 2, channels, dtype=dtype)
     args = (x, wp, bp, wg, bg, mask)
     options = {"split": for_triangle, "channel_major": for_triangle}
 
-    def in_float16(x: Any, wp: Any, bp: Any, wg: Any, bg: Any, mask: Any) -> Any:
+    def in_half(x: Any, wp: Any, bp: Any, wg: Any, bg: Any, mask: Any) -> Any:
         y = mask[:, None] * (x @ wp + bp) * jax.nn.sigmoid(x @ wg + bg)
         return jnp.split(y.T, 2) if for_triangle else y
 
-    peers: dict[str, list[Call]] = {"XLA": [(in_float16, args)]}
-    name, kernel = _colabfold("gated_dual_proj")
-    if kernel is not None:
-        peers[name] = [(functools.partial(kernel, **options), args)]
+    peers: dict[str, list[Call]] = {"XLA": [(in_half, args)]}
+    name, kernel = _colabfold("gated_dual_proj", dtype)
+    if kernel is not None and not backward:
+        peers[name] = [(partial(kernel, **options), args)]
 
-    def error(output: Any) -> float:
-        tail = jnp.concatenate([y[:, -999:] for y in output]).T if for_triangle else output[-999:]
-        return oracle.relative_error(
-            tail, oracle.gated_dual_proj(x[-999:], *args[1:5], mask[-999:])
+    def tail(y: Any) -> Any:
+        return jnp.concatenate([part[:, -999:] for part in y]).T if isinstance(y, tuple) else y[-999:]
+
+    error = _error_of("gated_dual_proj", tail, backward, x[-999:], *args[1:5], mask[-999:])
+    ours = partial(voltur.gated_dual_proj, split=for_triangle, channel_major=for_triangle)
+    problem = Problem(ours, args, peers, 4 * x.size * channels, error)
+    return _with_backward(problem, 5, 3) if backward else problem
+
+
+_PAIRS = 768**2
+_GATED = "gated projection 589824x128 to 256"
+
+# "f+b" is the forward and the backward pass.
+WORKLOADS: dict[str, Callable[..., Problem]] = {
+    "attention 384x4x384x32": partial(attention, 384, 4, 384, 32),
+    "attention 389x4x389x32": partial(attention, 389, 4, 389, 32),
+    "attention 768x4x768x32": partial(attention, 768, 4, 768, 32),
+    "attention 512x8x384x32": partial(attention, 512, 8, 384, 32),
+    "attention 1024x8x384x8": partial(attention, 1024, 8, 384, 8),
+    "attention 384x8x512x32, no bias": partial(attention, 384, 8, 512, 32, biased=False),
+    "attention 384x4x384x32, f+b": partial(attention, 384, 4, 384, 32, backward=True),
+    **{
+        f"causal attention 4x16x4096x{dim}{', f+b' * backward}": partial(
+            causal_attention, 4, 16, 4096, dim, backward=backward
         )
-
-    return Problem("gated_dual_proj", args, peers, 4 * x.size * channels, error, options)
-
-
-WORKLOADS: dict[str, Callable[[], Problem]] = {
-    "attention 384x4x384x32": lambda: attention(384, 4, 384, 32),
-    "attention 389x4x389x32": lambda: attention(389, 4, 389, 32),
-    "attention 768x4x768x32": lambda: attention(768, 4, 768, 32),
-    "attention 512x8x384x32": lambda: attention(512, 8, 384, 32),
-    "attention 1024x8x384x8": lambda: attention(1024, 8, 384, 8),
-    "attention 384x8x512x32, no bias": lambda: attention(384, 8, 512, 32, biased=False),
-    "layer norm 589824x64": lambda: layer_norm(768**2, 64),
-    "layer norm 589824x128": lambda: layer_norm(768**2, 128),
-    "layer norm 589824x256": lambda: layer_norm(768**2, 256),
-    "layer norm 589824x384": lambda: layer_norm(768**2, 384),
-    "gated projection 589824x128 to 256": lambda: gated_dual_proj(768**2, 128, 256),
-    "gated projection 589824x128 to 2x128, channel-major": lambda: gated_dual_proj(
-        768**2, 128, 256, True
-    ),
-    "gated projection 151321x128 to 2x128, channel-major": lambda: gated_dual_proj(
-        389**2, 128, 256, True
-    ),
+        for backward in (False, True)
+        for dim in (64, 128)
+    },
+    **{f"layer norm 589824x{w}": partial(layer_norm, _PAIRS, w) for w in (64, 128, 256, 384)},
+    "layer norm 589824x128, backward": partial(layer_norm_backward, _PAIRS, 128),
+    _GATED: partial(gated_dual_proj, _PAIRS, 128, 256),
+    **{
+        f"gated projection {rows}x128 to 2x128, channel-major": partial(
+            gated_dual_proj, rows, 128, 256, for_triangle=True
+        )
+        for rows in (_PAIRS, 389**2)
+    },
+    f"{_GATED}, f+b": partial(gated_dual_proj, _PAIRS, 128, 256, backward=True),
 }
+for _name in (
+    *("attention 384x4x384x32", "attention 768x4x768x32", "attention 384x4x384x32, f+b"),
+    *("causal attention 4x16x4096x64, f+b", "layer norm 589824x128", _GATED, f"{_GATED}, f+b"),
+):
+    WORKLOADS[f"{_name}, bfloat16"] = partial(WORKLOADS[_name], dtype="bfloat16")

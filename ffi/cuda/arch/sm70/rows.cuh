@@ -66,7 +66,7 @@ VOLTUR_DEVICE Operand<kRows, kDepth> load_operand(const Tile& tile, int first_co
 
 // Reads the rows from `row` on, a multiple of kRows, of a 16-bit tile or of its transpose.
 template <int kRows, int kColumns, bool kTransposed, class Tile>
-VOLTUR_DEVICE auto load_scores(const Tile& tile, uint32_t row) {
+VOLTUR_DEVICE auto load_scores(const Tile& tile, uint32_t row, int first_column) {
   using Result = Scores<kRows, kColumns>;
   Packed<Result, typename Tile::Element> scores;
 #pragma unroll
@@ -78,12 +78,12 @@ VOLTUR_DEVICE auto load_scores(const Tile& tile, uint32_t row) {
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
           const uint32_t bits = shared_load<uint16_t>(tile.at(
-              Result::first_column(), row + Result::first_row(), 2 * j + e, Result::row(i)));
+              Result::first_column(), row + Result::first_row(), first_column + 2 * j + e, Result::row(i)));
           run.word[e / 2] |= bits << e % 2 * 16;
         }
       } else {
         run = shared_load<Words<2>>(tile.from_row(row).at(
-            Result::first_row(), Result::first_column(), Result::row(i), 2 * j));
+            Result::first_row(), Result::first_column(), Result::row(i), first_column + 2 * j));
       }
       scores.pair[i][j / 2] = run.word[0];
       scores.pair[i][j / 2 + 1] = run.word[1];
