@@ -1,10 +1,10 @@
 SHELL := bash
 TOOLS := . scripts/toolchain.sh &&
-SOURCES := $(shell find ffi -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
+SOURCES := $(shell find ffi tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 # ON builds the host libraries with AddressSanitizer.
 SANITIZE ?= OFF
 
-.PHONY: build wheels demo test lint format clean
+.PHONY: build wheels replay demo test lint format clean
 
 build: .venv/ready
 	$(TOOLS) VOLTUR_ARCHITECTURES=$${VOLTUR_ARCHITECTURES:-all} \
@@ -13,6 +13,13 @@ build: .venv/ready
 
 wheels: .venv/ready
 	bash scripts/wheels.sh
+
+# For scripts/sanitize.sh.
+replay: build
+	mkdir -p build/replay
+	$(TOOLS) set -eo pipefail; for library in sm70 sm75 sm80; do \
+	  cmake --build build/dev --target replay_$$library; mv build/dev/replay_$$library build/replay; \
+	  python tests/replay/record.py $$library | gzip -1 > build/replay/$$library.gz; done
 
 demo: build
 	$(TOOLS) voltur demo

@@ -59,6 +59,12 @@ if(architectures)
               --expt-relaxed-constexpr -Wno-deprecated-gpu-targets)
     target_compile_options(voltur_sm${sm} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
     target_link_options(voltur_sm${sm} PRIVATE ${static_runtime})
+    if(VOLTUR_HOST)  # a developer's build
+      add_executable(replay_sm${sm} EXCLUDE_FROM_ALL tests/replay/replay.cc $<TARGET_OBJECTS:voltur_sm${sm}>)
+      set_source_files_properties(tests/replay/replay.cc PROPERTIES LANGUAGE CUDA)
+      target_link_libraries(replay_sm${sm} PRIVATE cuda_handlers)
+      target_link_options(replay_sm${sm} PRIVATE ${static_runtime})
+    endif()
   endforeach()
 endif()
 

@@ -33,7 +33,11 @@ class Layout {
   Strided<T> vectors(const Buffer& buffer, int64_t heads, int64_t rows, int64_t dim) const {
     require(dim == plan::stored_head_dim(dim), "head dims must be multiples of 8");
     const bool heads_first = head_axis_ == 2;
-    buffer.expect({group_axis<T>(), {batch}, {heads_first ? heads : rows}, {heads_first ? rows : heads}, {dim}});
+    buffer.expect({group_axis<T>(),
+                   {batch},
+                   {heads_first ? heads : rows},
+                   {heads_first ? rows : heads},
+                   {dim}});
     return strided<T>(buffer, head_axis_);
   }
 
@@ -44,7 +48,8 @@ class Layout {
   }
 
   Strided<const int> lengths(const Call& call, size_t index, const char* name) const {
-    return table<const int>(call.operand(index, name, kRank, {Dtype::kInt32}), or_one(batch), {{1}, {1}, {1}});
+    return table<const int>(call.operand(index, name, kRank, {Dtype::kInt32}), or_one(batch),
+                            {{1}, {1}, {1}});
   }
 
   const int64_t groups, batch;
@@ -57,16 +62,20 @@ class Layout {
 
   template <class T>
   static Strided<T> strided(const Buffer& buffer, size_t head_axis) {
-    return {buffer.data<T>(), buffer.stride(0), buffer.stride(1), buffer.stride(head_axis),
-            static_cast<int>(buffer.stride(kRank - head_axis)), static_cast<int>(buffer.stride(4))};
+    return {buffer.data<T>(),
+            buffer.stride(0),
+            buffer.stride(1),
+            buffer.stride(head_axis),
+            static_cast<int>(buffer.stride(kRank - head_axis)),
+            static_cast<int>(buffer.stride(4))};
   }
 
   size_t head_axis_;
 };
 
-// The operands that come first in the forward and the backward calls: query, key, value, bias, mask,
-// and the lengths of the queries and the keys. The bias and the mask broadcast over any axis, and
-// the bias's rows may be padded to a multiple of 8.
+// The operands that come first in the forward and the backward calls: query, key, value, bias,
+// mask, and the lengths of the queries and the keys. The bias and the mask broadcast over any axis,
+// and the bias's rows may be padded to a multiple of 8.
 struct Common {
   Common(const Call& call, const Buffer& result, Dtype dtype, Dtype query_dtype)
       : query(call.operand(0, "query", kRank, {query_dtype})),
@@ -75,8 +84,9 @@ struct Common {
     const Buffer value = call.operand(2, "value", kRank, {key.dtype()}).required();
     const Buffer bias = call.operand(3, "bias", kRank, kFloatDtypes);
     const Buffer mask = call.operand(4, "mask", kRank, {Dtype::kBool});
-    problem = {layout.groups, layout.batch, layout.heads(query), layout.heads(key), layout.rows(query),
-               layout.rows(key), query.size(4), value.size(4), static_cast<float>(call.number("scale"))};
+    problem = {layout.groups,     layout.batch,       layout.heads(query),
+               layout.heads(key), layout.rows(query), layout.rows(key),
+               query.size(4),     value.size(4),      static_cast<float>(call.number("scale"))};
     plan::check_limits(problem);
     require(problem.heads % problem.key_heads == 0, "the key heads must divide the query heads");
 
@@ -98,7 +108,8 @@ struct Common {
     const auto per_score = [&](int64_t keys) {
       return Sizes{or_one(args.heads), or_one(args.queries), or_one(keys)};
     };
-    args.bias = layout.table<const void>(bias, or_one(args.batch), per_score(chunked_bias ? padded_keys : args.keys));
+    args.bias = layout.table<const void>(bias, or_one(args.batch),
+                                         per_score(chunked_bias ? padded_keys : args.keys));
     args.mask = layout.table<const uint8_t>(mask, or_one(args.batch), per_score(args.keys));
     args.query_lengths = layout.lengths(call, 5, "query_seq_lengths");
     args.key_lengths = layout.lengths(call, 6, "key_value_seq_lengths");
@@ -126,10 +137,16 @@ struct Common {
 
   plan::AttentionPlan plan_for(Pass pass) {
     // A key's gradient sums over the heads that share it.
-    args.mask_per_query |= pass == Pass::kByKeys && args.heads_per_key_head > 1 && args.mask.head != 0;
+    args.mask_per_query |=
+        pass == Pass::kByKeys && args.heads_per_key_head > 1 && args.mask.head != 0;
     problem.mask_varies_by_query = args.mask_per_query;
     const plan::AttentionPlan plan = plan::plan_attention(kLibraryArchitecture, pass, problem);
-    args.heads_outermost = plan.heads_outermost;
+    const bool by_keys = pass == Pass::kByKeys;
+    const Radix heads(by_keys ? args.key_heads : args.heads);
+    args.grid = {Radix(plan::divide_up(by_keys ? args.keys : args.queries, plan.tiles.rows())),
+                 plan.heads_outermost ? Radix() : heads,
+                 Radix(plan::divide_up(args.batch, plan.tiles.batch_rows)),
+                 plan.heads_outermost ? heads : Radix()};
     return plan;
   }
 
@@ -188,7 +205,8 @@ void attention(const Call& call) {
   launch_wide_attention(plan, args, call.stream);
 }
 
-// Results: the queries' gradient, or else those of the keys and the values, of which one may be empty.
+// Results: the queries' gradient, or else those of the keys and the values, of which one may be
+// empty.
 void attention_backward(const Call& call) {
   const bool by_keys = call.results.size() == 2;
   call.expect_counts(kCommonOperands + 3, by_keys ? 2 : 1);
@@ -216,10 +234,16 @@ void attention_bias_gradient(const Call& call) {
   const Buffer bias = call.operand(3, "bias", kRank, kFloatDtypes).required();
   const Dtype dtype = tensor_dtype(call.operand(0, "query", kRank, kHalfDtypes).required().dtype());
   const Common common(call, sums, dtype, dtype);
-  sums.expect({{sums.size(0)}, {sums.size(1)}, {bias.size(1)}, {bias.size(2)}, {bias.size(3)}, {common.args.keys}});
+  sums.expect({{sums.size(0)},
+               {sums.size(1)},
+               {bias.size(1)},
+               {bias.size(2)},
+               {bias.size(3)},
+               {common.args.keys}});
   launch_bias_gradient({backward_arguments(call, common), sums.data<void>(), sums.dtype(),
                         static_cast<int>(bias.size(3)),
-                        plan::plan_bias_gradient(common.problem, bias.size(1) > 1, bias.size(2) > 1,
+                        plan::plan_bias_gradient(plan::bias_gradient_tiles(kLibraryArchitecture),
+                                                 common.problem, bias.size(1) > 1, bias.size(2) > 1,
                                                  bias.size(3) > 1, sums.size(1))},
                        call.stream);
 }
@@ -237,12 +261,13 @@ void attention_rescale(const Call& call) {
   plan::check_limits({layout.groups, layout.batch, heads, key_heads, rows, rows, dim, dim, 1});
   require(heads % key_heads == 0, "the peaks must divide the heads");
   require(!target.present() || source.dtype() == Dtype::kBFloat16, "only bfloat16 is converted");
-  launch_rescale({layout.vectors<const Half>(source, heads, rows, dim), layout.lengths(call, 1, "lengths"),
-                  layout.vectors<Half>(target, heads, rows, dim),
-                  layout.table<float>(peaks, {layout.batch}, {{key_heads}, {1}, {1}}).data, source.dtype(),
-                  int(layout.groups), int(layout.batch), int(key_heads), int(heads / key_heads),
-                  int(rows), int(dim)},
-                 call.stream);
+  launch_rescale(
+      {layout.vectors<const Half>(source, heads, rows, dim), layout.lengths(call, 1, "lengths"),
+       layout.vectors<Half>(target, heads, rows, dim),
+       layout.table<float>(peaks, {layout.batch}, {{key_heads}, {1}, {1}}).data, source.dtype(),
+       int(layout.groups), int(layout.batch), int(key_heads), int(heads / key_heads), int(rows),
+       int(dim)},
+      call.stream);
 }
 
 }  // namespace voltur

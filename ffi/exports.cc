@@ -38,7 +38,8 @@ ffi::Error run(const char* name, void (*handler)(const Call&), Stream stream,
   };
   try {
     forget_buffers();
-    Call call{stream, {}, {}, [&](const char* key) { return checked(attributes.get<double>(key)); }};
+    Call call{
+        stream, {}, {}, [&](const char* key) { return checked(attributes.get<double>(key)); }};
     for (size_t i = 0; i < operands.size(); ++i) {
       call.operands.push_back(declared(checked(operands.get<ffi::AnyBuffer>(i)), false));
     }
@@ -56,22 +57,13 @@ ffi::Error run(const char* name, void (*handler)(const Call&), Stream stream,
 
 }  // namespace
 
-// Exports `void name(const Call&)` as voltur_name. Python's loader lists the same names.
-#define VOLTUR_HANDLER(name)                                                         \
-  void name(const Call&);                                                            \
+#define VOLTUR_TARGET(name)                                                          \
   VOLTUR_EXPORT XLA_FFI_Error* voltur_##name(XLA_FFI_CallFrame*);                    \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(                                                     \
       voltur_##name, [](auto... parts) { return run(#name, name, parts...); },       \
       ffi::Ffi::Bind().Ctx<StreamContext>().RemainingArgs().RemainingRets().Attrs(), \
-      {ffi::Traits::kCmdBufferCompatible})
+      {ffi::Traits::kCmdBufferCompatible});
 
-VOLTUR_HANDLER(attention);
-VOLTUR_HANDLER(attention_backward);
-VOLTUR_HANDLER(attention_bias_gradient);
-VOLTUR_HANDLER(attention_rescale);
-VOLTUR_HANDLER(gated_dual_proj);
-VOLTUR_HANDLER(gated_dual_proj_backward);
-VOLTUR_HANDLER(norm);
-VOLTUR_HANDLER(norm_backward);
+VOLTUR_HANDLERS(VOLTUR_TARGET)
 
 }  // namespace voltur

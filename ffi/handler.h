@@ -82,6 +82,16 @@ struct Call {
   bool flag(const char* name) const { return integer(name, 0, 1); }
 };
 
+// Each is exported as voltur_<name>. Python's loader lists the same names.
+#define VOLTUR_HANDLERS(X)                                                                       \
+  X(attention)                                                                                   \
+  X(attention_backward)                                                                          \
+  X(attention_bias_gradient) X(attention_rescale) X(gated_dual_proj) X(gated_dual_proj_backward) \
+      X(norm) X(norm_backward)
+
+#define VOLTUR_DECLARE(name) void name(const Call&);
+VOLTUR_HANDLERS(VOLTUR_DECLARE)
+
 void require(bool condition, const char* complaint);
 
 // The dtype in which this library's tensor cores take a stored one.

@@ -1,6 +1,7 @@
 // The norms' handlers. x and its like: [group, rows, width]. scale, offset: float32 [group, width].
 #include "cuda/norm/norm.h"
 
+#include "cuda/common/device.h"
 #include "handler.h"
 
 namespace voltur {
@@ -12,8 +13,13 @@ struct Common {
       : x(call.operand(0, "x", 3, kFloatDtypes).required()), groups(groups) {
     const Buffer output = call.result(0, "output", 3, {x.dtype()});
     output.expect({{groups}, {x.size(1)}, {x.size(2)}});
-    args = {rows(x), parameter(call, 1, "scale"), output.data<void>(), x.size(1),
-            static_cast<int>(x.size(2)), static_cast<float>(call.number("eps")), call.flag("center")};
+    args = {rows(x),
+            parameter(call, 1, "scale"),
+            output.data<void>(),
+            x.size(1),
+            static_cast<int>(x.size(2)),
+            static_cast<float>(call.number("eps")),
+            call.flag("center")};
   }
 
   Grouped<const void*> rows(const Buffer& buffer) const {
@@ -42,29 +48,34 @@ void norm(const Call& call) {
   const bool merge = common.x.size(0) == common.groups && args.scale.group_stride == 0 &&
                      args.offset.group_stride == 0;
   if (merge) args.rows *= common.groups;
-  launch_norm(plan::plan_norm(merge ? 1 : common.groups, args.rows, common.x.size(2), common.element_bytes()),
+  launch_norm(plan::plan_norm(merge ? 1 : common.groups, args.rows, common.x.size(2),
+                              common.element_bytes()),
               common.x.dtype(), args, call.stream);
 }
 
 // Operands: x, scale and the cotangent. Results, each optional: x's gradient, and partial sums of
-// the scale's and the offset's, float32 [group, the plan's blocks, width].
+// the scale's and the offset's, float32 [group, partial sums, width].
 void norm_backward(const Call& call) {
   call.expect_counts(3, 3);
   const Buffer scale_sums = call.result(1, "scale's gradient", 3, {Dtype::kFloat32});
   const Buffer offset_sums = call.result(2, "offset's gradient", 3, {Dtype::kFloat32});
-  const int64_t groups = std::max({call.result(0, "output", 3, kFloatDtypes).size(0),
-                                   scale_sums.size(0), offset_sums.size(0)});
+  const int64_t groups = std::max(
+      {call.result(0, "output", 3, kFloatDtypes).size(0), scale_sums.size(0), offset_sums.size(0)});
   const Common common(call, groups);
   const int64_t width = common.x.size(2);
-  const plan::NormPlan plan =
-      plan::plan_norm_backward(groups, common.args.rows, width, common.element_bytes());
-  const auto sums = [&](const Buffer& buffer) {
-    return buffer.expect({{groups}, {plan.launch.blocks / groups}, {width}}).data<float>();
+  const auto plan_for = [&](int multiprocessors) {
+    return plan::plan_norm_backward(multiprocessors, groups, common.args.rows, width,
+                                    common.element_bytes());
   };
-  launch_norm_backward(plan, common.x.dtype(),
-                       {common.args, common.rows(call.operand(2, "cotangent", 3, {common.x.dtype()})),
-                        sums(scale_sums), sums(offset_sums), groups},
-                       call.stream);
+  const int partial_sums = plan_for(plan::kMostMultiprocessors).launch.blocks / groups;
+  const auto sums = [&](const Buffer& buffer) {
+    return buffer.expect({{groups}, {partial_sums}, {width}}).data<float>();
+  };
+  launch_norm_backward(
+      plan_for(multiprocessor_count()), common.x.dtype(),
+      {common.args, common.rows(call.operand(2, "cotangent", 3, {common.x.dtype()})),
+       sums(scale_sums), sums(offset_sums), groups, partial_sums},
+      call.stream);
 }
 
 }  // namespace voltur

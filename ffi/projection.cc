@@ -17,15 +17,20 @@ constexpr size_t kCommonOperands = 8;
 struct Common {
   Common(const Call& call, bool backward, Dtype dtype, int64_t groups, int64_t channels)
       : call(call), groups(groups), rescaled(tensor_dtype(dtype) != dtype) {
-    const Buffer x = call.operand(0, "x", 3, {tensor_dtype(dtype)}).required();
+    const Buffer x = call.operand(0, "x", 3, kHalfDtypes).required();
     const int64_t rows = x.size(1), depth = x.size(2);
-    plan = plan::plan_gated(kLibraryArchitecture, backward, multiprocessor_count(), groups, rows, depth, channels);
+    require(x.dtype() == (!backward && plan::rescales_rows(depth) ? dtype : tensor_dtype(dtype)),
+            "x is not in the dtype that the kernel takes");
+    plan = plan::plan_gated(kLibraryArchitecture, backward, multiprocessor_count(), groups, rows,
+                            depth, channels);
     const auto weights = [&](size_t index, const char* name) {
-      const Buffer matrix = call.operand(index, name, 3, {x.dtype()}).required();
-      return matrix.expect({or_one(groups), {depth}, {plan::stored_channels(channels)}}).grouped<const Half>();
+      const Buffer matrix = call.operand(index, name, 3, {tensor_dtype(dtype)}).required();
+      return matrix.expect({or_one(groups), {depth}, {plan::stored_channels(channels)}})
+          .grouped<const Half>();
     };
     const auto vector = [&](size_t index, const char* name, int64_t size) {
-      const Buffer values = call.operand(index, name, 2, {Dtype::kBool, Dtype::kFloat16, Dtype::kBFloat16, Dtype::kFloat32});
+      const Buffer values = call.operand(
+          index, name, 2, {Dtype::kBool, Dtype::kFloat16, Dtype::kBFloat16, Dtype::kFloat32});
       return Grouped<AnyArray>{values.expect({or_one(groups), {size}}).any(), values.stride(0)};
     };
     const Buffer row_units = call.operand(6, "row units", 2, {Dtype::kFloat32});
@@ -35,7 +40,10 @@ struct Common {
              vector(5, "mask", rows),
              row_units.expect({or_one(groups), {rows}}).grouped<const float>(),
              per_matrix(7, "weight units"),
-             static_cast<int>(rows), static_cast<int>(depth), static_cast<int>(channels), plan.row_blocks},
+             static_cast<int>(rows),
+             static_cast<int>(depth),
+             static_cast<int>(channels),
+             plan.row_blocks},
             Activation{call.integer("activation", 0, static_cast<int>(Activation::kRelu))},
             dtype};
   }
@@ -79,7 +87,8 @@ void gated_dual_proj(const Call& call) {
 void gated_dual_proj_backward(const Call& call) {
   call.expect_counts(kCommonOperands + 2, 2);
   const Buffer cotangent = call.operand(kCommonOperands, "cotangent", 3, kHalfDtypes).required();
-  const Buffer gradients = call.result(0, "gradients", 3, {tensor_dtype(cotangent.dtype())}).required();
+  const Buffer gradients =
+      call.result(0, "gradients", 3, {tensor_dtype(cotangent.dtype())}).required();
   const Buffer sums = call.result(1, "bias sums", 3, {Dtype::kFloat32});
   const int64_t groups = gradients.size(0), width = plan::stored_channels(cotangent.size(2));
   const Common common(call, true, cotangent.dtype(), groups, width);
@@ -89,11 +98,12 @@ void gated_dual_proj_backward(const Call& call) {
   sums.expect({{groups}, {sums.size(1)}, {2 * width}});
   require(!sums.present() || (sums.size(1) >= common.plan.row_blocks && sums.size(1) <= rows),
           "the bias sums have the wrong number of rows");
-  launch_gated_backward(common.plan,
-                        {common.args, cotangent.grouped<const Half>(),
-                         common.per_matrix(kCommonOperands + 1, "gradient scales"),
-                         gradients.data<Half>(), sums.data<float>(), static_cast<int>(sums.size(1))},
-                        call.stream);
+  launch_gated_backward(
+      common.plan,
+      {common.args, cotangent.grouped<const Half>(),
+       common.per_matrix(kCommonOperands + 1, "gradient scales"), gradients.data<Half>(),
+       sums.data<float>(), static_cast<int>(sums.size(1))},
+      call.stream);
 }
 
 }  // namespace voltur

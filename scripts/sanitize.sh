@@ -1,16 +1,13 @@
 #!/usr/bin/env bash
-# Runs `voltur check` under compute-sanitizer, a process for each tool and library.
-# usage: scripts/sanitize.sh [LIBRARY...]
+# Replays the kernel calls of `voltur check` under compute-sanitizer. Run `make replay` first.
+# usage: scripts/sanitize.sh [FOLDER], which holds what that made and may come from another machine.
 set -u
-# Each buffer gets an allocation of its own, so that memcheck sees where it ends.
-export XLA_PYTHON_CLIENT_ALLOCATOR=platform
-# Tuning the products that stay with XLA would take most of the time.
-export XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
+folder=${1:-build/replay}
 logs=$(mktemp -d)
-for library in ${@:-sm70 sm75 sm80}; do
+for calls in "$folder"/sm*.gz; do
   for tool in memcheck racecheck; do
-    compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=voltur \
-      --report-api-errors no python -m voltur check -i "$library" \
+    library=$(basename "$calls" .gz)
+    gzip -dc "$calls" | compute-sanitizer --tool "$tool" --error-exitcode 1 "$folder/replay_$library" \
       >"$logs/$library-$tool" 2>&1 || touch "$logs/.failed" &
   done
 done

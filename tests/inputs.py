@@ -4,7 +4,9 @@ import numpy as np
 from support import normal
 
 
-def qkv(rng, batch=1, heads=1, queries=40, keys=40, dim=32, layout="seq", dtype="float16", **unlike):
+def qkv(
+    rng, batch=1, heads=1, queries=40, keys=40, dim=32, layout="seq", dtype="float16", **unlike
+):
     def draw(length, heads, dim):
         x = normal(rng, batch, length, heads, dim, dtype=dtype)
         return x if layout == "seq" else x.swapaxes(1, 2).copy()

@@ -9,7 +9,14 @@ import pytest
 from inputs import OPS, operands, qkv
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import Kernels, assert_close, assert_gradients_close, normal, squares, squares_gradients
+from support import (
+    Kernels,
+    assert_close,
+    assert_gradients_close,
+    normal,
+    squares,
+    squares_gradients,
+)
 from voltur._tools import oracle
 
 ATTENTION = "dot_product_attention"
@@ -28,10 +35,14 @@ modern = pytest.mark.skipif(jax.__version_info__ < (0, 8), reason="needs a newer
 
 
 def make_mesh(*kinds):
-    return Mesh(np.reshape(jax.devices(), (2, 2)), ("data", "model"), axis_types=kinds * (2 // len(kinds)))
+    return Mesh(
+        np.reshape(jax.devices(), (2, 2)), ("data", "model"), axis_types=kinds * (2 // len(kinds))
+    )
 
 
-@pytest.fixture(params=["auto", pytest.param("explicit", marks=modern), pytest.param("set", marks=modern)])
+@pytest.fixture(
+    params=["auto", pytest.param("explicit", marks=modern), pytest.param("set", marks=modern)]
+)
 def mesh(request):
     mesh = make_mesh(AxisType.Auto if request.param == "auto" else AxisType.Explicit)
     with jax.set_mesh(mesh) if request.param == "set" else contextlib.nullcontext():
@@ -98,7 +109,9 @@ def test_lengths_sinks_and_the_residual_in_bfloat16(host, rng, mesh):
 @pytest.mark.parametrize("outer", ["vmap", "axis"])
 def test_a_sharded_outer_axis(host, rng, mesh, outer):
     args = [*(x.reshape(4, 2, 20, 2, 32) for x in qkv(rng, 8, 2, 20, 20)), normal(rng, 2, 20, 20)]
-    attend = jax.vmap(host.op(ATTENTION), (0, 0, 0, None)) if outer == "vmap" else host.op(ATTENTION)
+    attend = (
+        jax.vmap(host.op(ATTENTION), (0, 0, 0, None)) if outer == "vmap" else host.op(ATTENTION)
+    )
     placed = place(mesh, args, [P("data")] * 3 + [P()])
     actual = run_locally(host, gradient(attend, ATTENTION, args), *placed)
     assert_gradients_close(actual, squares_gradients(ATTENTION, *args))
@@ -113,11 +126,15 @@ def test_a_split_that_the_kernels_cannot_take_is_gathered(host, rng, mesh, spec)
 
 
 @pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="needs a newer jax")
-@pytest.mark.parametrize("manual", [{"data", "model"}, pytest.param({"data"}, marks=modern)], ids=len)
+@pytest.mark.parametrize(
+    "manual", [{"data", "model"}, pytest.param({"data"}, marks=modern)], ids=len
+)
 @pytest.mark.parametrize("op", OPS)
 def test_shard_map(host, rng, mesh, op, manual):
     args, specs = operands(op, rng, batch=4), tuple(pair[0] for pair in SPECS[op])
-    mapped = jax.shard_map(host.op(op), mesh=mesh, in_specs=specs, out_specs=P("data"), axis_names=manual)
+    mapped = jax.shard_map(
+        host.op(op), mesh=mesh, in_specs=specs, out_specs=P("data"), axis_names=manual
+    )
     actual = run_locally(host, gradient(mapped, op, args), *place(mesh, args, specs))
     assert_gradients_close(actual, squares_gradients(op, *args))
 

@@ -76,7 +76,9 @@ class Kernels:
         if self.name != "xla":
             assert found > 0 if calls is None else found == calls
             # The references of attention and the norms, and their gradients, would show here.
-            assert not (kernels_only and re.search(r"stablehlo\.(rsqrt|tanh|logistic)|batching_dims", text))
+            assert not (
+                kernels_only and re.search(r"stablehlo\.(rsqrt|tanh|logistic)|batching_dims", text)
+            )
         return compiled
 
     def jit(self, function, *args, **proof):

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import voltur
-from voltur import _dispatch
+from inputs import OPS, operands
+from voltur._tools.comparison import Sample
 
 
 def half(*shape):
@@ -38,6 +39,16 @@ BAD = {
         ({"mask": half(5)}, TypeError, "mask has dtype float16; expected bool"),
         ({"scale": "1"}, TypeError, "scale is '1'"),
         ({"scale": float("nan")}, ValueError, "scale is nan"),
+        ({"query_seq_lengths": half(2)}, TypeError, "query_seq_lengths has dtype float16"),
+        (
+            {"key_value_seq_lengths": np.arange(3)},
+            ValueError,
+            r"lengths has shape \(3,\); expected \(2,\)",
+        ),
+        ({"local_window_size": (1, 2, 3)}, TypeError, r"local_window_size is \(1, 2, 3\)"),
+        ({"local_window_size": 1.5}, TypeError, "local_window_size is 1.5"),
+        ({"sinks": half(5)}, ValueError, r"sinks has shape \(5,\); expected \(4,\)"),
+        ({"logits_soft_cap": 0}, ValueError, "logits_soft_cap is 0"),
         ({"layout": "bhsd"}, ValueError, "layout is 'bhsd'; expected one of 'seq', 'heads'"),
         ({"implementation": "cudnn"}, ValueError, "implementation is 'cudnn'"),
     ],
@@ -75,50 +86,59 @@ def test_a_traced_scale_is_refused():
 
 
 ABSENT = np.zeros(0, "float32")
-HEADS = half(1, 2, 5, 4, 8)
-CALLS = {
-    "attention": (
-        [HEADS, HEADS, HEADS, half(1, 1, 4, 5, 5), np.ones((1, 2, 1, 1, 5), bool)],
-        HEADS,
-        {"scale": np.float32(1), "heads_first": False},
-    ),
-    "norm": (
-        [half(1, 3, 8), *np.ones((2, 1, 8), "float32")],
-        half(1, 3, 8),
-        {"eps": np.float32(1), "center": True},
-    ),
-    "gated_dual_proj": (
-        [half(1, 3, 8), half(1, 8, 8), half(1, 6), half(1, 8, 8), half(1, 6), half(1, 3)],
-        half(1, 3, 6),
-        {"activation": np.int32(0), "channel_major": False},
-    ),
-}
 
 
-def damaged(x):
-    yield x[0]
-    yield x.astype("int8")
-    for axis in range(x.ndim):
-        yield np.ones((*x.shape[:axis], x.shape[axis] + 6, *x.shape[axis + 1 :]), x.dtype)
+def recorded_calls(kernels, op, rng, monkeypatch):
+    """The op's calls to its handlers, forward and backward, with every operand present."""
+    calls, ffi_call = {}, jax.ffi.ffi_call
+
+    def record(target, types):
+        def call(*operands, **numbers):
+            calls[target] = (
+                [[np.ones(x.shape, x.dtype) for x in each] for each in (operands, types)],
+                numbers,
+            )
+            return ffi_call(target, types)(*operands, **numbers)
+
+        return call
+
+    args = [x.astype(jnp.bfloat16) if x.dtype == "float16" else x for x in operands(op, rng)]
+    lengths = np.array([9, 9], "int32")
+    options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths, "sinks": half(6)}
+    sample = Sample(op, tuple(args), options if op == "dot_product_attention" else {})
+    jax.clear_caches()
+    with monkeypatch.context() as patch:
+        patch.setattr(jax.ffi, "ffi_call", record)
+        jax.eval_shape(
+            sample.program(kernels.name, sample.differentiable), sample.arrays, sample.expected()[1]
+        )
+    return calls
 
 
-@pytest.mark.parametrize("handler", CALLS)
-def test_handlers_check_again(kernels, handler):
-    target = _dispatch.prepare(kernels.name).target(handler)
-    operands, result, attributes = CALLS[handler]
+def damaged(arrays):
+    """The same arrays with one of the wrong rank, dtype or size, or with one too many."""
+    yield [*arrays, ABSENT, ABSENT]
+    for i, x in enumerate(arrays):
+        axis = i % x.ndim
+        longer = np.ones((*x.shape[:axis], x.shape[axis] + 101, *x.shape[axis + 1 :]), x.dtype)
+        for wrong in (x[0], x.astype("int8"), longer) if x.size else ():
+            yield [*arrays[:i], wrong, *arrays[i + 1 :]]
 
-    def call(operands, result=result):
-        kind = jax.ShapeDtypeStruct(result.shape, result.dtype)
-        return jax.ffi.ffi_call(target, kind)(*operands, **attributes).block_until_ready()
 
-    assert jnp.isfinite(call(operands)).all()
-    attempts = [
-        ([ABSENT, *operands[1:]],),
-        (operands, result[0]),
-        (operands, result.astype("int8")),
-    ]
-    for i, operand in enumerate(operands):
-        attempts += [([*operands[:i], x, *operands[i + 1 :]],) for x in damaged(operand)]
-    for attempt in attempts:
-        with pytest.raises((ValueError, RuntimeError), match=f"voltur {handler}: "):
-            call(*attempt)
+@pytest.mark.parametrize("op", OPS)
+def test_handlers_check_again(host, rng, monkeypatch, op):
+    calls = recorded_calls(host, op, rng, monkeypatch)
+    assert len(calls) == (4 if op == "dot_product_attention" else 2)
+    for target, ((inputs, results), numbers) in calls.items():
+
+        def call(inputs, results, target=target, numbers=numbers):
+            jax.block_until_ready(jax.ffi.ffi_call(target, results)(*inputs, **numbers))
+
+        call(inputs, results)
+        attempts = [([ABSENT, *inputs[1:]], results), (inputs, results, target, {})]
+        attempts += [(wrong, results) for wrong in damaged(inputs)]
+        # A longer first axis is only more groups, which share the operands.
+        attempts += [(inputs, wrong) for wrong in damaged(results) if wrong[0].shape[:1] != (102,)]
+        for attempt in attempts:
+            with pytest.raises((ValueError, RuntimeError), match=r"voltur \w+: "):
+                call(*attempt)

@@ -69,7 +69,9 @@ def test_no_visible_key_gives_zero_gradients(everywhere, rng, length):
     mask = np.array([True, False]).reshape(2, 1, 1, 1).repeat(length, 3)
     bias = normal(rng, 2, 1, length, length)
     for terms in [(bias, mask), (np.where(mask, bias, -np.inf),)]:
-        for gradient in everywhere.check_gradients(OP, *qkv(rng, 2, 1, length, length), *terms).values():
+        for gradient in everywhere.check_gradients(
+            OP, *qkv(rng, 2, 1, length, length), *terms
+        ).values():
             assert gradient[0].any()
             assert not gradient[1].any()
 
@@ -99,7 +101,9 @@ def test_float16_gradients_need_no_loss_scale(kernels, rng, value_size, cotangen
     # These leave the logits alone, and keep the queries' gradient out of the subnormals.
     q, k, v = q / np.float16(4), k * np.float16(4), v * np.float16(value_size)
     bias = normal(rng, 300, 300, dtype="float32")
-    kernels.check_gradients(OP, q, k, v, bias, wanted=["query", "bias"], cotangent_size=cotangent_size)
+    kernels.check_gradients(
+        OP, q, k, v, bias, wanted=["query", "bias"], cotangent_size=cotangent_size
+    )
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.3, 1e-3])
@@ -122,7 +126,9 @@ def test_nan_does_not_reach_other_heads_or_batch_rows(kernels, rng, keys, dim):
 
 def test_the_same_bits_on_every_run(kernels, rng):
     length, runs = (70, 2) if kernels.name.endswith("-host") else (513, 30)
-    sample = Sample(OP, (*qkv(rng, 4, 4, length, length, key_heads=1), normal(rng, 4, length, length)))
+    sample = Sample(
+        OP, (*qkv(rng, 4, 4, length, length, key_heads=1), normal(rng, 4, length, length))
+    )
     args = (sample.arrays, normal(rng, *sample.args[0].shape))
     compiled = kernels.compile(sample.program(kernels.name, sample.differentiable), *args)
     results = (jax.tree.leaves(compiled(*args)) for _ in range(runs))

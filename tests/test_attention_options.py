@@ -13,14 +13,18 @@ from voltur._tools import oracle
 OP = "dot_product_attention"
 
 
-@pytest.mark.parametrize(("queries", "keys", "expected"), [(5, 3, [1, 1.5, 2, 2, 2]), (2, 5, [1, 1.5])])
+@pytest.mark.parametrize(
+    ("queries", "keys", "expected"), [(5, 3, [1, 1.5, 2, 2, 2]), (2, 5, [1, 1.5])]
+)
 def test_causal_aligns_top_left(everywhere, queries, keys, expected):
     q, k, v = ramp(1, queries, keys)
     output = everywhere.run(OP, q, k, v + np.float16(1), is_causal=True)
     np.testing.assert_array_equal(output[0, :, 0, 0], expected)
 
 
-@pytest.mark.parametrize(("queries", "keys", "dim"), [(290, 290, 16), (70, 200, 64), (150, 70, 128), (9, 11, 8)])
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim"), [(290, 290, 16), (70, 200, 64), (150, 70, 128), (9, 11, 8)]
+)
 @pytest.mark.parametrize(
     "band",
     [
@@ -40,7 +44,10 @@ def test_bands(kernels, rng, queries, keys, dim, band):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize(("length", "dim"), [(10, 16), (136, 32), (72, 64)])
 def test_lengths(everywhere, rng, dtype, length, dim):
-    operands = (*qkv(rng, 5, 1, length, length, dim, dtype=dtype), normal(rng, length, length, dtype=dtype))
+    operands = (
+        *qkv(rng, 5, 1, length, length, dim, dtype=dtype),
+        normal(rng, length, length, dtype=dtype),
+    )
     everywhere.check_gradients(
         OP,
         *operands,
@@ -53,7 +60,10 @@ def test_lengths(everywhere, rng, dtype, length, dim):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("length", [10, 72])
 def test_what_lies_past_the_lengths_is_never_used(kernels, rng, dtype, length):
-    operands = (*qkv(rng, 2, 1, length, length, dtype=dtype), normal(rng, length, length, dtype=dtype))
+    operands = (
+        *qkv(rng, 2, 1, length, length, dtype=dtype),
+        normal(rng, length, length, dtype=dtype),
+    )
     lengths = np.array([length - 3, 5], "int32")
     attend = kernels.op(OP, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
 
@@ -120,11 +130,16 @@ def test_extreme_sinks(everywhere, rng, sink):
 def test_it_is_a_drop_in_for_jax(host, rng, batch, options):
     operands = [x if batch else x[0] for x in qkv(rng, 2, 4, 20, 30, key_heads=2)]
     args = (*operands, normal(rng, 4, 20, 30), np.arange(30) % 4 < 3)
-    options = {k: np.array(v[: 1 + len(batch)], "int32") if "lengths" in k else v for k, v in options.items()}
+    options = {
+        k: np.array(v[: 1 + len(batch)], "int32") if "lengths" in k else v
+        for k, v in options.items()
+    }
     if options.get("return_residual") and jax.__version_info__ < (0, 8):
         pytest.skip("needs a newer jax.nn")
     wide = (x.astype("float32") for x in args[:4])
-    assert_close(host.run(OP, *args, **options), jax.nn.dot_product_attention(*wide, args[4], **options))
+    assert_close(
+        host.run(OP, *args, **options), jax.nn.dot_product_attention(*wide, args[4], **options)
+    )
 
 
 @pytest.mark.parametrize("bias_shape", [(2, 20, 20), (2, 1, 2, 20, 20), (2, 3, 1, 20, 20)])
@@ -148,7 +163,9 @@ def test_as_a_flax_attention_fn(host, rng, api):
             layer = linen.MultiHeadDotProductAttention(2, dtype=dtype, **settings)
             layer = functools.partial(layer.apply, layer.init(jax.random.key(0), x))
         else:
-            layer = nnx.MultiHeadAttention(2, 32, dtype=dtype, decode=False, rngs=nnx.Rngs(0), **settings)
+            layer = nnx.MultiHeadAttention(
+                2, 32, dtype=dtype, decode=False, rngs=nnx.Rngs(0), **settings
+            )
         return jax.grad(lambda x: (layer(x, mask=mask) ** 2).sum())
 
     actual = host.jit(gradient("float16", attention_fn=attention_fn), x)

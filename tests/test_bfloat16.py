@@ -55,17 +55,28 @@ def test_a_bias_past_float16(kernels, rng):
 @pytest.mark.parametrize("depth", [64, 136])
 @pytest.mark.parametrize("activation", ["sigmoid", "swish"])
 @pytest.mark.parametrize(
-    ("x_size", "wp_size", "cotangent_size"), [(1e6, 1e-6, 1), (1, 1e5, 1), (1, 1, 1e-7), (1e-9, 1, 1e9)]
+    ("x_size", "wp_size", "cotangent_size"),
+    [(1e6, 1e-6, 1), (1, 1e5, 1), (1, 1, 1e-7), (1e-9, 1, 1e9)],
 )
 def test_projection(kernels, rng, depth, activation, x_size, wp_size, cotangent_size):
     x, wp, bp, wg, bg, mask = projection(rng, 40, depth, 24, "bfloat16")
-    args = (times(x, x_size), times(wp, wp_size), times(bp, x_size * wp_size), times(wg, 1 / x_size))
-    kernels.check_gradients(PROJECTION, *args, bg, mask, activation=activation, cotangent_size=cotangent_size)
+    args = (
+        times(x, x_size),
+        times(wp, wp_size),
+        times(bp, x_size * wp_size),
+        times(wg, 1 / x_size),
+    )
+    kernels.check_gradients(
+        PROJECTION, *args, bg, mask, activation=activation, cotangent_size=cotangent_size
+    )
 
 
 def test_each_row_of_a_projection_has_its_own_range(kernels, rng):
     x, wp, _, wg, bg, _ = projection(rng, 5, 64, 24, "bfloat16")
     args = (times(x, np.array([[1e-20], [1], [1e20], [0], [np.nan]])), wp, None, 0 * wg, bg)
-    actual, expected = kernels.run(PROJECTION, *args), oracle.gated_dual_proj(args[0][:4], *args[1:])
+    actual, expected = (
+        kernels.run(PROJECTION, *args),
+        oracle.gated_dual_proj(args[0][:4], *args[1:]),
+    )
     assert_close(list(actual[:4]), list(expected))
     assert np.isnan(actual[4]).all()

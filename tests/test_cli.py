@@ -1,7 +1,6 @@
 import json
 
 import pytest
-from support import ROOT
 from voltur._tools import bench, check, cli, demo, oracle, timing, workloads
 
 
@@ -19,21 +18,23 @@ def test_demo_fails_on_a_large_error(monkeypatch, capsys):
     assert "FAILED" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("factor", [1.002, float("nan")])
-def test_check_fails_on_a_mismatch(monkeypatch, capsys, factor):
+@pytest.mark.parametrize(
+    ("part", "factor"), [("result", 1.002), ("result", float("nan")), ("scale", 1.005)]
+)
+def test_check_fails_on_a_mismatch(monkeypatch, capsys, part, factor):
     norms = {label: s for label, s in check.samples().items() if "RMS norm, f" in label}
-    right = oracle.rms_norm
+    right = oracle.vjp
+
+    def wrong(*args):
+        result, pull_back = right(*args)
+        if part == "result":
+            return factor * result, pull_back
+        return result, lambda y: pull_back(y) | {part: factor * pull_back(y)[part]}
+
     monkeypatch.setattr(check, "samples", lambda: norms)
-    monkeypatch.setattr(oracle, "rms_norm", lambda *args: factor * right(*args))
+    monkeypatch.setattr(oracle, "vjp", wrong)
     assert cli.main(["check", "-i", "sm75-host"]) == 1
     assert "2 of 2 cases FAILED" in capsys.readouterr().out
-
-
-def test_the_notebook_runs_commands_that_exist():
-    cells = json.loads((ROOT / "examples/colab_t4.ipynb").read_text())["cells"]
-    lines = [line.split() for cell in cells for line in cell["source"] if line[0] == "!"]
-    commands = [cli._parser().parse_args(line[1:]).command for line in lines]
-    assert commands == ["doctor", "check", "bench"]
 
 
 def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, capsys):
@@ -42,6 +43,10 @@ def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, cap
         "attention": lambda: workloads.attention(3, 2, 24, 8),
         "norm": lambda: workloads.layer_norm(40, 64),
         "gated": lambda: workloads.gated_dual_proj(40, 16, 32, for_triangle=True),
+        "attention, f+b": lambda: workloads.attention(3, 2, 24, 8, backward=True),
+        "causal, f+b": lambda: workloads.causal_attention(1, 2, 80, 8, backward=True),
+        "norm, backward": lambda: workloads.layer_norm_backward(40, 64),
+        "gated, f+b": lambda: workloads.gated_dual_proj(40, 16, 32, backward=True),
     }
     for name, value in {"WORKLOADS": small, "COPY_BYTES": 2**16, "MATRIX_SIZE": 64}.items():
         monkeypatch.setattr(bench, name, value)
@@ -55,7 +60,7 @@ def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, cap
         assert 0 < ours["error"] < 1e-3
         assert ours["speedup"]["XLA"] == pytest.approx(row["peer_ms"]["XLA"] / ours["ms"])
     assert output == bench.render(report) + "\n"
-    assert "3/3 gated" in progress
+    assert "3/7 gated" in progress
 
 
 @pytest.mark.parametrize(

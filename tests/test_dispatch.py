@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 import voltur
-from support import assert_close, normal, python
+from inputs import OPS, operands
+from support import assert_close, assert_gradients_close, normal, python, squares, squares_gradients
 from voltur import _devices, _dispatch, _loader
 from voltur._tools import oracle
 
@@ -105,15 +106,14 @@ def test_a_cpu_placement_in_a_gpu_process_takes_the_reference(pretend, unloaded)
     assert_close(voltur.layer_norm(jax.device_put(X, jax.devices("cpu")[0])), oracle.layer_norm(X))
 
 
-def test_the_default_differentiates_through_the_reference(pretend, unloaded):
-    def gradient(name):
-        return jax.grad(lambda x: voltur.layer_norm(x, implementation=name)[0, 1])(X)
-
+@pytest.mark.parametrize("op", OPS)
+def test_gradients_follow_the_placement_too(pretend, unloaded, rng, op):
     pretend(T4)
-    with jax.default_device(jax.devices("cpu")[0]):
-        with pytest.warns(RuntimeWarning, match="no derivative"):
-            actual = gradient(None)
-        assert_close(actual, gradient("xla"))
+    args = operands(op, rng)
+    gradient = jax.jit(jax.grad(squares(getattr(voltur, op)), (0, 1)))
+    assert "_backward_v" in gradient.trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+    actual = gradient(*jax.device_put(args, jax.devices("cpu")[0]))
+    assert_gradients_close(actual, squares_gradients(op, *args)[:2])
 
 
 def test_the_environment_sets_the_default(host, monkeypatch):

@@ -111,7 +111,9 @@ def test_one_build_runs_on_the_oldest_and_the_newest_jax(fresh, version, jax):
 
     script = environment.folder / "env/bin/voltur"
     assert "cases pass." in environment.run(script, "check", "-i", "sm75-host")
-    tests = [ROOT / f"tests/test_{name}.py" for name in ("transforms", "dispatch", "loader")]
+    tests = [
+        ROOT / f"tests/test_{name}.py" for name in ("transforms", "sharding", "dispatch", "loader")
+    ]
     environment.run("-m", "pytest", "-p", "no:cacheprovider", "-k", "not sm70 and not sm80", *tests)
 
 

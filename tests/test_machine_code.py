@@ -1,5 +1,6 @@
 """Reads the code that a V100 and a T4 would run. Needs CUDA 12's cuobjdump and no GPU."""
 
+import itertools
 import re
 import shutil
 import subprocess
@@ -29,7 +30,7 @@ def test_no_kernel_spills(sm, code):
 
 @pytest.mark.parametrize(("sm", "shape"), [(70, "884"), (75, "1688"), (80, "16816")])
 def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
-    for kernel in named(sm, "::attention_kernel|::gated_kernel"):
+    for kernel in named(sm, "::(attention|bias_gradient|gated|gated_backward)_kernel"):
         assert kernel.count(rf"HMMA\.{shape}\.F32") > 0, kernel.name
         assert kernel.count(r"HMMA\.\d+\.F16") == 0, kernel.name
         assert kernel.count(r"(LDG\.E|LDGSTS).*\.128") > 0, kernel.name
@@ -38,7 +39,7 @@ def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
 @pytest.mark.parametrize(("sm", "budget"), [(70, 22), (75, 14)])
 @pytest.mark.parametrize("bias_path", [0, 1])
 def test_instructions_per_exponential_in_attention(sm, budget, bias_path):
-    (kernel,) = named(sm, rf"PlannedAttention<32, \(.*BiasPath\){bias_path}>")
+    (kernel,) = named(sm, rf"Pass\)0, 32, \(.*BiasPath\){bias_path}, voltur::Half>")
     loop = kernel.innermost_loop_with("HMMA")
     assert loop.count(r"MUFU\.EX2") == 32  # a lane's scores in one tile, and no others
     assert len(loop.code) / 32 <= budget
@@ -46,17 +47,20 @@ def test_instructions_per_exponential_in_attention(sm, budget, bias_path):
 
 @pytest.mark.parametrize(("sm", "limit"), [(70, 96 << 10), (75, 64 << 10), (80, 99 << 10)])
 def test_every_plan_fits_its_card(sm, limit):
-    launches = [
-        _plan.attention(sm, 2, 2, 64, 64, dim, dim, has_bias=bias, bias_is_aligned=aligned)
-        for dim in range(1, 129)
-        for bias, aligned in [(False, False), (True, False), (True, True)]
-    ]
-    launches += [_plan.gated(sm, 99, depth, 256) for depth in (128, 1536)]
+    launches = []
+    for backward in (False, True):
+        for dim, (bias, aligned) in itertools.product(range(1, 257), [(0, 0), (1, 0), (1, 1)]):
+            problem = _plan.Attention(
+                1, 2, 2, 2, 64, 64, dim, dim, has_bias=bool(bias), bias_is_aligned=bool(aligned)
+            )
+            launches += problem.launches(sm, backward)
+        launches += [_plan.gated(sm, 99, depth, 256, backward) for depth in (128, 1536)]
+        launches += [_plan.norm(99, width, 4, backward) for width in range(1, 16385)]
     assert 0 < max(launch.shared_bytes for launch in launches) <= limit
 
 
 def test_a_tiny_attention_takes_threads_not_tiles():
-    launch = _plan.attention(75, 128, 4, 1, 4, 16, 16)
+    (launch,) = _plan.Attention(1, 128, 4, 4, 1, 4, 16, 16).launches(75, False)
     assert launch.blocks * launch.threads == 128 * 4 * 2
 
 
@@ -67,7 +71,7 @@ def test_a_library_holds_ptx_and_needs_only_glibc(sm):
             [*command, library(sm)], check=True, capture_output=True, text=True
         ).stdout
 
-    assert f"sm_{90 if sm == 80 else sm}.ptx" in output("cuobjdump", "--list-ptx")
+    assert f"sm_{sm}.ptx" in output("cuobjdump", "--list-ptx")
     needed = set(re.findall(r"NEEDED.*\[([a-z+-]+)", output("readelf", "-d")))
     assert "libc" in needed
     assert needed <= {"libc", "libm", "libdl", "librt", "libpthread", "ld-linux-x"}

@@ -91,4 +91,6 @@ def test_gradients_without_parameters_and_of_tiny_cotangents(kernels, rng):
 
 
 def test_gradients_of_many_rows(gpu, rng):
-    gpu.check_gradients("layer_norm", normal(rng, 300_001, 72), *normal(rng, 2, 72, dtype="float32"))
+    gpu.check_gradients(
+        "layer_norm", normal(rng, 300_001, 72), *normal(rng, 2, 72, dtype="float32")
+    )

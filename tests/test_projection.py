@@ -124,7 +124,9 @@ def test_gradients_where_blocks_walk_several_row_tiles(kernels, rng):
 def test_a_gradient_that_nobody_asks_for_is_not_computed(kernels, rng, wanted, products):
     sample = Sample(OP, tuple(projection(rng, 20, 16, 24)))
     kernels.check_gradients(OP, *sample.args, wanted=[wanted])
-    compiled = kernels.compile(sample.program(kernels.name, [wanted]), sample.arrays, normal(rng, 20, 24))
+    compiled = kernels.compile(
+        sample.program(kernels.name, [wanted]), sample.arrays, normal(rng, 20, 24)
+    )
     assert len(set(re.findall(r"(\w+,\w+->\w+)/dot_general", compiled.as_text()))) == products
 
 

@@ -54,10 +54,9 @@ inline AttentionTiles choose_tiles(Architecture architecture, Pass pass,
   };
   const AttentionTiles fast = tiles(problem.has_bias ? BiasPath::kAligned : BiasPath::kNone);
   // Without a bias the scale is applied after the mask, so it must keep the order.
-  const bool suits =
-      problem.has_bias
-          ? problem.bias_is_aligned && !(fast.batch_rows > 1 && problem.bias_varies_by_batch)
-          : problem.scale > 1e-30f && problem.scale < 1e30f;
+  const bool suits = problem.has_bias ? problem.bias_is_aligned &&
+                                            !(fast.batch_rows > 1 && problem.bias_varies_by_batch)
+                                      : problem.scale > 1e-30f && problem.scale < 1e30f;
   return suits && !problem.mask_varies_by_query && !problem.is_capped &&
                  has_instance(pass, fast.head_dim, fast.bias)
              ? fast

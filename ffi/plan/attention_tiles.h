@@ -26,12 +26,12 @@ struct AttentionTiles {
   int head_dim;
   BiasPath bias;
   int warp_rows = 32, row_warps = 4;
-  int resident_blocks = 2;   // on one multiprocessor; this caps the registers
-  int step = 32;             // columns between two barriers; their visibility is one word
-  int pieces = 1;            // of a step, which the backward pass takes one after the other
-  bool in_registers = true;  // the operands that belong to the rows; else in shared memory
-  int stages = 2;            // with one, a step is fetched only after the last is done
-  int batch_rows = 1;        // that share one bias tile
+  int resident_blocks = 2;  // on one multiprocessor; this caps the registers
+  int step = 32;            // columns between two barriers; their visibility is one word
+  int pieces = 1;           // of a step, which the backward pass takes one after the other
+  int in_registers = 2;     // of the rows' one or two operands; the rest stay in shared memory
+  int stages = 2;           // with one, a step is fetched only after the last is done
+  int batch_rows = 1;       // that share one bias tile
   // Parts of a result's head dim, each of which computes the scores again. They go to different
   // blocks in the forward pass, and to different warps in the others.
   int slices = 1;
@@ -44,7 +44,9 @@ struct AttentionTiles {
 
   // A stage of shared memory holds the columns' two operands for each batch row, a chunk per query
   // if those are the columns, and the bias.
-  constexpr int pair_bytes() const { return step * (head_dim + (forward() ? slice() : head_dim)) * 2; }
+  constexpr int pair_bytes() const {
+    return step * (head_dim + (forward() ? slice() : head_dim)) * 2;
+  }
   constexpr int bias_offset() const {
     return batch_rows * pair_bytes() + (pass == Pass::kByKeys ? step * kChunkBytes : 0);
   }
@@ -53,12 +55,13 @@ struct AttentionTiles {
     return bias_offset() + (bias == BiasPath::kAligned ? rows() * step * 2 : 0);
   }
   // The rows' operands follow the stages, or borrow them on their way to registers.
+  constexpr int row_bytes() const { return batch_rows * rows() * head_dim * 2; }
   constexpr int row_offset() const {
-    return stage_bytes() * (!in_registers ? stages : forward() ? 1 : 0);
+    if (forward()) return stage_bytes() * (in_registers > 0 ? 1 : stages);
+    return in_registers == 2 ? 0 : std::max(stages * stage_bytes() - in_registers * row_bytes(), 0);
   }
   constexpr int shared_bytes() const {
-    const int row_bytes = (forward() ? batch_rows : 2) * rows() * head_dim * 2;
-    return std::max(stages * stage_bytes(), row_offset() + row_bytes);
+    return std::max(stages * stage_bytes(), row_offset() + (forward() ? 1 : 2) * row_bytes());
   }
 };
 
@@ -73,7 +76,8 @@ constexpr bool has_instance(Pass pass, int head_dim, BiasPath bias) {
 }
 
 constexpr void tune_forward(Architecture architecture, AttentionTiles& tiles) {
-  const bool volta = architecture == Architecture::kSm70, ampere = architecture == Architecture::kSm80;
+  const bool volta = architecture == Architecture::kSm70,
+             ampere = architecture == Architecture::kSm80;
   const bool general = tiles.bias == BiasPath::kGeneral;
   if (is_narrow(tiles.head_dim)) {
     tiles.resident_blocks = volta && tiles.head_dim == 32 ? 2 : 3;
@@ -84,13 +88,17 @@ constexpr void tune_forward(Architecture architecture, AttentionTiles& tiles) {
   if (!ampere && (tiles.slices > 1 || (volta && general))) tiles.step = 16;
   // The sums of 32 rows at this width leave no registers for the queries. Volta's tile has 32.
   if (volta) {
-    tiles.in_registers = false;
+    tiles.in_registers = 0;
     tiles.resident_blocks = 1;
     tiles.row_warps = 8 / tiles.slices;
   } else if (ampere && tiles.slices == 1 && !general) {
-    tiles.in_registers = false;
+    tiles.in_registers = 0;
   } else {
     tiles.warp_rows = 16;
+    if (!ampere && tiles.slices == 1 && !general) {
+      tiles.row_warps = 8;
+      tiles.resident_blocks = 1;
+    }
   }
 }
 
@@ -100,22 +108,30 @@ constexpr void tune_backward(Architecture architecture, AttentionTiles& tiles) {
   const int head_dim = tiles.head_dim;
   if (architecture == Architecture::kSm70) {
     tiles.step = 16;
-    tiles.in_registers = head_dim == 32 || (head_dim == 64 && !by_keys);
+    tiles.in_registers = head_dim == 32 || (head_dim == 64 && !by_keys) ? 2 : 0;
     tiles.slices = std::max(head_dim / 64, 1);
     if (head_dim == 256) tiles.row_warps = 1;
   } else if (head_dim == 256) {
     tiles.warp_rows = tiles.step = 16;
-    tiles.in_registers = false;
+    tiles.in_registers = 0;
     tiles.slices = 2;
     if (turing) tiles.row_warps = 2;
   } else if (head_dim == 128) {
     tiles.warp_rows = 16;
-    if (by_keys) tiles.step = 16;
     if (turing) tiles.row_warps = 8;
-  } else if (head_dim == 64 && (by_keys || general || turing)) {
+    if (by_keys) {
+      tiles.in_registers = 1;
+      turing || general ? tiles.step = 16 : tiles.pieces = 2;
+      if (turing && general) {
+        tiles.in_registers = 0;
+        tiles.row_warps = 4;
+      }
+    }
+  } else if (head_dim == 64 && (by_keys || general)) {
     tiles.warp_rows = 16;
-  } else if (!general && (by_keys || head_dim == 64)) {
+  } else if (!general && (turing ? by_keys || head_dim == 64 : !by_keys)) {
     tiles.pieces = 2;
+    if (!turing && head_dim == 32) tiles.resident_blocks = 3;
   }
   if (tiles.warps() == 8) tiles.resident_blocks = 1;
 }

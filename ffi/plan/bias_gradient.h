@@ -5,14 +5,26 @@
 
 namespace voltur::plan {
 
-// A warp has 32 x 32 scores, and takes the head dim 32 at a time.
+// A warp has 32 keys, and takes the head dim 32 at a time.
 struct BiasGradientTiles {
   static constexpr int kSide = 32;
-  static constexpr int kQueries = 4 * kSide, kKeys = 2 * kSide;
-  static constexpr int kThreads = kQueries * kKeys / kSide;
+  int warp_queries, query_warps, key_warps;
+  int resident_blocks;  // on one multiprocessor; this caps the registers
+
+  constexpr int queries() const { return warp_queries * query_warps; }
+  constexpr int keys() const { return kSide * key_warps; }
+  constexpr int threads() const { return kWarpSize * query_warps * key_warps; }
   // Queries, cotangents, keys, values, and a chunk per query.
-  static constexpr int kStageBytes = 2 * (kQueries + kKeys) * kSide * 2 + kQueries * kChunkBytes;
+  constexpr int stage_bytes() const {
+    return 2 * (queries() + keys()) * kSide * 2 + queries() * kChunkBytes;
+  }
 };
+
+constexpr BiasGradientTiles bias_gradient_tiles(Architecture architecture) {
+  // Two blocks overlap their phases better, but their copies need more registers before Ampere.
+  return architecture == Architecture::kSm80 ? BiasGradientTiles{32, 2, 2, 2}
+                                             : BiasGradientTiles{32, 4, 2, 1};
+}
 
 // Of each axis, the part that goes to different blocks and the part that a block sums over.
 struct BiasGradientPlan {
@@ -23,27 +35,29 @@ struct BiasGradientPlan {
   Launch launch;
 };
 
-// With no `splits`, takes enough to fill any GPU. Their partial sums then stay under 32 MB a group.
-inline BiasGradientPlan plan_bias_gradient(const AttentionProblem& problem, bool by_batch,
+// With no `splits`, takes enough to fill any GPU. Their partial sums then have a bounded size.
+inline BiasGradientPlan plan_bias_gradient(const BiasGradientTiles& tiles,
+                                           const AttentionProblem& problem, bool by_batch,
                                            bool by_head, bool by_query, int64_t splits = 0) {
-  using Tiles = BiasGradientTiles;
   check_limits(problem);
-  const int64_t query_tiles = divide_up(problem.queries, Tiles::kQueries);
-  require_within("the number of query tiles", problem.batch * problem.heads * query_tiles, kMaxBlocks);
+  const int64_t query_tiles = divide_up(problem.queries, tiles.queries());
+  require_within("the number of query tiles", problem.batch * problem.heads * query_tiles,
+                 kMaxBlocks);
   BiasGradientPlan plan{};
   plan.kept_batch = by_batch ? problem.batch : 1;
   plan.kept_heads = by_head ? problem.heads : 1;
   plan.kept_query_tiles = by_query ? query_tiles : 1;
-  plan.key_tiles = divide_up(problem.keys, Tiles::kKeys);
+  plan.key_tiles = divide_up(problem.keys, tiles.keys());
   plan.summed_batch = problem.batch / plan.kept_batch;
   plan.summed_heads = problem.heads / plan.kept_heads;
   plan.terms = plan.summed_batch * plan.summed_heads * (query_tiles / plan.kept_query_tiles);
-  const int64_t tiles =
+  const int64_t sums =
       int64_t{plan.kept_batch} * plan.kept_heads * plan.kept_query_tiles * plan.key_tiles;
-  if (splits == 0) splits = std::clamp<int64_t>(800 / tiles, 1, divide_up(plan.terms, 4));
+  if (splits == 0)
+    splits = std::clamp<int64_t>(792 * tiles.resident_blocks / sums, 1, divide_up(plan.terms, 4));
   require_within("the number of partial sums", splits, plan.terms);
   plan.splits = splits;
-  plan.launch = checked({problem.groups * splits * tiles, Tiles::kThreads, 2 * Tiles::kStageBytes});
+  plan.launch = checked({problem.groups * splits * sums, tiles.threads(), 2 * tiles.stage_bytes()});
   return plan;
 }
 

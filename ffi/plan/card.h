@@ -27,6 +27,10 @@ constexpr bool has_bfloat16(Architecture architecture) {
   return architecture == Architecture::kSm80;
 }
 
+// Where a grid follows the GPU and each block leaves a partial sum, Python makes room for those of
+// a GPU this large. The rest are zeros.
+constexpr int kMostMultiprocessors = 192;
+
 // Every grid is one-dimensional, because y and z stop at 65,535.
 struct Launch {
   int64_t blocks;

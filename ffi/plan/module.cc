@@ -27,25 +27,34 @@ NB_MODULE(_plan, m) {
   m.def("stored_head_dim", stored_head_dim);
   m.def("stored_bias_keys", stored_bias_keys);
   m.def("stored_channels", stored_channels);
+  m.def("rescales_rows", rescales_rows);
   m.def("fills_a_tile", fills_a_tile);
 
   nb::class_<AttentionProblem>(m, "Attention")
-      .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, float, bool, bool, bool, bool, bool>(),
-           "groups"_a, "batch"_a, "heads"_a, "key_heads"_a, "queries"_a, "keys"_a, "key_dim"_a, "value_dim"_a,
-           "scale"_a = 1.0f, "is_capped"_a = false, "has_bias"_a = false, "bias_is_aligned"_a = false,
-           "bias_varies_by_batch"_a = false, "mask_varies_by_query"_a = false)
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, float,
+                    bool, bool, bool, bool, bool>(),
+           "groups"_a, "batch"_a, "heads"_a, "key_heads"_a, "queries"_a, "keys"_a, "key_dim"_a,
+           "value_dim"_a, "scale"_a = 1.0f, "is_capped"_a = false, "has_bias"_a = false,
+           "bias_is_aligned"_a = false, "bias_varies_by_batch"_a = false,
+           "mask_varies_by_query"_a = false)
       .def("launches",
            [](const AttentionProblem& problem, int sm, bool backward) {
-             const auto launch = [&](Pass pass) { return plan_attention(Architecture{sm}, pass, problem).launch; };
+             const auto launch = [&](Pass pass) {
+               return plan_attention(Architecture{sm}, pass, problem).launch;
+             };
              return backward ? std::vector{launch(Pass::kByQueries), launch(Pass::kByKeys)}
                              : std::vector{launch(Pass::kForward)};
            })
       .def("bias_gradient_splits",
-           [](const AttentionProblem& problem, bool by_batch, bool by_head, bool by_query) {
-             return plan_bias_gradient(problem, by_batch, by_head, by_query).splits;
+           [](const AttentionProblem& problem, int sm, bool by_batch, bool by_head, bool by_query) {
+             return plan_bias_gradient(bias_gradient_tiles(Architecture{sm}), problem, by_batch,
+                                       by_head, by_query)
+                 .splits;
            });
   m.def("norm", [](int64_t rows, int64_t width, int element_bytes, bool backward) {
-    return (backward ? plan_norm_backward(1, rows, width, element_bytes) : plan_norm(1, rows, width, element_bytes)).launch;
+    return (backward ? plan_norm_backward(kMostMultiprocessors, 1, rows, width, element_bytes)
+                     : plan_norm(1, rows, width, element_bytes))
+        .launch;
   });
   const auto gated = [](int sm, int64_t rows, int64_t depth, int64_t channels, bool backward) {
     return plan_gated(Architecture{sm}, backward, kMostMultiprocessors, 1, rows, depth, channels);

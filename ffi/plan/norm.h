@@ -10,8 +10,8 @@ namespace voltur::plan {
 constexpr int kMaxNormWidth = 16384;
 constexpr int kMaxNormThreads = 1024;
 constexpr int kMaxNormBackwardThreads = 256;  // that hold chunks, and the registers for their sums
-constexpr int kNormChunks = 4;     // 16-byte loads that a thread has in flight
-constexpr int kNormElements = 32;  // or single elements, where the rows are not aligned
+constexpr int kNormChunks = 4;                // 16-byte loads that a thread has in flight
+constexpr int kNormElements = 32;             // or single elements, where the rows are not aligned
 constexpr int kNormScratchBytes = kMaxNormThreads / kWarpSize * 4;  // a partial sum per warp
 
 struct NormPlan {
@@ -24,11 +24,11 @@ struct NormPlan {
 };
 
 inline NormPlan plan_norm(int64_t groups, int64_t rows, int64_t width, int element_bytes,
- int max_threads = kMaxNormThreads) {
+                          int max_threads = kMaxNormThreads) {
   require_within("the width", width, kMaxNormWidth);
   NormPlan plan{};
   plan.chunked = width * element_bytes % kChunkBytes == 0 &&
- width * element_bytes <= max_threads * kNormChunks * kChunkBytes;
+                 width * element_bytes <= max_threads * kNormChunks * kChunkBytes;
   const int64_t loads = plan.chunked ? width * element_bytes / kChunkBytes : width;
   const int thread_loads = plan.chunked ? kNormChunks : kNormElements;
   // A short row gets a thread per load, so that a warp still reads whole cache lines.
@@ -43,14 +43,16 @@ inline NormPlan plan_norm(int64_t groups, int64_t rows, int64_t width, int eleme
 }
 
 constexpr int kNormBackwardScratchBytes = 4 * kNormScratchBytes;
+constexpr int kNormBackwardResidents = 4;  // blocks of short rows; long ones need more registers
 
 // A block walks many rows, and leaves one partial sum of each parameter's gradient. It takes at
 // least 16, so that these stay small beside the rows.
-inline NormPlan plan_norm_backward(int64_t groups, int64_t rows, int64_t width, int element_bytes) {
+inline NormPlan plan_norm_backward(int multiprocessors, int64_t groups, int64_t rows, int64_t width,
+                                   int element_bytes) {
   NormPlan plan = plan_norm(1, 1, width, element_bytes, kMaxNormBackwardThreads);
-  const int64_t tiles = divide_up(rows, plan.block_rows());
-  const int64_t block_tiles = std::max(divide_up(16, plan.block_rows()), divide_up(tiles, 4096));
-  plan.launch.blocks = groups * divide_up(tiles, block_tiles);
+  const int residents = kNormBackwardResidents - (plan.thread_rows == 1);
+  const int64_t at_once = std::min(multiprocessors, kMostMultiprocessors) * residents;
+  plan.launch.blocks = groups * std::min(divide_up(rows, std::max(plan.block_rows(), 16)), at_once);
   const int slots = plan.launch.threads / plan.row_threads;
   plan.launch.shared_bytes = kNormBackwardScratchBytes + (slots > 1 ? slots * width * 4 : 0);
   checked(plan.launch);

@@ -46,7 +46,10 @@ struct ProjectionTiles {
 constexpr ProjectionTiles gated_tiles(Architecture architecture, bool stationary, bool backward) {
   const bool volta = architecture == Architecture::kSm70;
   const int padding = volta ? 8 : 0;
-  if (backward && stationary) return {true, 2, 16, 16, 1, 4, 2, volta ? 2 : 3, padding, 2};
+  if (backward && stationary) {
+    const int row_passes = architecture == Architecture::kSm80 ? 4 : 2;
+    return {true, 2, 16, 16, 1, 4, row_passes, volta ? 2 : 3, padding, 2};
+  }
   if (backward) return {false, 2, 32, 32, 2, 2, 1, 2, padding, 2};
   if (!stationary) return {false, 2, 64, 32, 2, 2, 1, 2, padding};
   // A wmma operand takes twice the registers on Volta.
@@ -56,6 +59,9 @@ constexpr ProjectionTiles gated_tiles(Architecture architecture, bool stationary
   return {true, 2, 64, 16, 1, 4, 1, 3, padding};
 }
 
+// Whether the forward kernel takes a bfloat16 x as it is. Otherwise Python rescales it.
+constexpr bool rescales_rows(int64_t depth) { return depth <= kStationaryDepth; }
+
 // Weight rows are read 16 bytes at a time, so Python pads them to this many channels.
 constexpr int64_t stored_channels(int64_t channels) { return round_up(channels, kChunkHalves); }
 
@@ -64,10 +70,6 @@ struct ProjectionPlan {
   int row_blocks;  // that take turns at the row tiles of one tile of channels
   Launch launch;
 };
-
-// The backward pass leaves a partial sum of the biases' gradients for each row block. Python makes
-// room for those of a GPU this large, and the rest are zeros.
-constexpr int kMostMultiprocessors = 256;
 
 inline ProjectionPlan plan_gated(Architecture architecture, bool backward, int multiprocessors,
                                  int64_t groups, int64_t rows, int64_t depth, int64_t channels) {

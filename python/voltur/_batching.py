@@ -1,4 +1,4 @@
-"""vmap as one launch. A grouped array has a leading axis of instances, of size 1 if they share it."""
+"""vmap as one launch. A grouped array leads with an axis of instances, size 1 if they share it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -81,7 +81,9 @@ def call_handler(
 
     def call(operands: Arrays) -> Arrays:
         absent = jnp.zeros((0,), jnp.float32)
-        types = [jax.ShapeDtypeStruct((_groups(operands), *r[0]), r[1]) if r else absent for r in results]
+        types = [
+            jax.ShapeDtypeStruct((_groups(operands), *r[0]), r[1]) if r else absent for r in results
+        ]
         arrays = [absent if x is None else x for x in operands]
         outputs = jax.ffi.ffi_call(library.target(handler), types)(*arrays, **numbers)
         return tuple(y if r else None for y, r in zip(outputs, results, strict=True))

@@ -123,7 +123,10 @@ def _record(route: _Route, primals: Any) -> tuple[Arrays, Any]:
     op, operands = route.op, tuple(x and x.value for x in primals)
     # Which gradients are wanted travels as an empty array's shape. As static data it would be
     # overwritten when a cached trace is differentiated for other operands.
-    wanted = [x is not None and x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating) for x in primals]
+    wanted = [
+        x is not None and x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating)
+        for x in primals
+    ]
     flags = jnp.zeros((0, *map(int, wanted)))
     _dispatch.choose(op.name, route.library.name, lambda sm: op.plan(operands, sm, True))
     results = route.forward(op.recording or op, operands)

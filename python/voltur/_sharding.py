@@ -30,11 +30,16 @@ def _mesh_axes(entry: Any) -> tuple[str, ...]:
 
 
 class _Splitter:
-    def __init__(self, function: Function, axes: Sequence[Axes], shapes: Sequence[Any], count: int) -> None:
+    def __init__(
+        self, function: Function, axes: Sequence[Axes], shapes: Sequence[Any], count: int
+    ) -> None:
         """`axes` and `shapes` are those of the `count` operands and then of the results."""
         self._function, self._count = function, count
         self._axes = [
-            [(name if size > 1 else None, size) for name, size in zip(("group", *names), x.shape, strict=True)]
+            [
+                (name if size > 1 else None, size)
+                for name, size in zip(("group", *names), x.shape, strict=True)
+            ]
             for names, x in zip(axes, shapes, strict=True)
         ]
         self._sizes: dict[str, int] = {}
@@ -47,7 +52,9 @@ class _Splitter:
         chosen: dict[str | None, tuple[str, ...]] = {}
         for axes, spec in zip(self._axes, specs, strict=False):
             for (name, _), entry in zip(axes, spec, strict=False):
-                over = tuple(a for a in _mesh_axes(entry) if not any(a in c for c in chosen.values()))
+                over = tuple(
+                    a for a in _mesh_axes(entry) if not any(a in c for c in chosen.values())
+                )
                 fits = name and self._sizes[name] % math.prod(mesh.shape[a] for a in over) == 0
                 if over and fits:
                     chosen.setdefault(name, over)
@@ -75,7 +82,9 @@ class _Splitter:
                 else:
                     factors.append(name or f"own_{index}_{axis}")
             mappings.append(ArrayMapping(*factors))
-        return SdyShardingRule(tuple(mappings[: self._count]), tuple(mappings[self._count :]), **multiples)
+        return SdyShardingRule(
+            tuple(mappings[: self._count]), tuple(mappings[self._count :]), **multiples
+        )
 
     def automatic(self, arrays: Sequence[Any]) -> Arrays:
         def partition(mesh: Any, operands: Any, results: Any) -> Any:
@@ -134,7 +143,7 @@ def partitioned(
             return local(arrays)
 
         def flat(operands: Arrays) -> Arrays:
-            return tuple(jax.tree.leaves(local(structure.unflatten(operands))))
+            return tuple(jax.tree.leaves(local(jax.tree.unflatten(structure, operands))))
 
         bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
         results = jax.eval_shape(function, bare)
@@ -142,7 +151,7 @@ def partitioned(
         axes, shapes = zip(*((a, x) for a, x in pairs if x is not None), strict=True)
         splitter = _Splitter(flat, axes, shapes, len(operands))
         leaves = splitter.explicit(mesh, operands) if explicit else splitter.automatic(operands)
-        return tuple(jax.tree.structure(results).unflatten(leaves))
+        return tuple(jax.tree.unflatten(jax.tree.structure(results), leaves))
 
     return call
 
@@ -154,7 +163,7 @@ def _varying(x: Any) -> frozenset[str]:
 
 
 def varying_alike(arrays: Arrays) -> Arrays:
-    """Under shard_map, lets all vary over the same mesh axes. JAX then sums a shared one's gradient."""
+    """Under shard_map, lets all vary over the same mesh axes, so that shared gradients add up."""
     union = frozenset().union(*map(_varying, jax.tree.leaves(arrays)))
 
     def widen(x: Any) -> Any:

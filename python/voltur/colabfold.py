@@ -110,7 +110,7 @@ def attention(
         scale: float,
         *,
         implementation: str | None,
-    ) -> jax.Array:
+    ) -> Any:
         return _attention.dot_product_attention(
             *(q, k, v, nonbatched_bias, mask_bias > -1e3),
             scale=scale,

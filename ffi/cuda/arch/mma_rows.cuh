@@ -42,7 +42,7 @@ VOLTUR_DEVICE float row_sum(float value) { return sum_over_lanes(value, 4); }
 template <int kRows, int kDepth, class Tile>
 VOLTUR_DEVICE Operand<kRows, kDepth> load_operand(const Tile& tile, int first_column = 0) {
   constexpr int kSquares = kDepth == 8 ? 2 : 4;
-  const uint32_t lane = lane_index() % (8 * kSquares);
+  const uint32_t lane = lane_for<Tile>() % (8 * kSquares);
   Operand<kRows, kDepth> operand;
 #pragma unroll
   for (int i = 0; i < kRows / 8; i += 2) {
@@ -62,13 +62,13 @@ template <int kRows, int kColumns, bool kTransposed, class Tile>
 VOLTUR_DEVICE auto load_scores(const Tile& tile, uint32_t row, int first_column) {
   using Result = Packed<Scores<kRows, kColumns>, typename Tile::Element>;
   if constexpr (kTransposed) {
-    const uint32_t lane = lane_index();
+    const uint32_t lane = lane_for<Tile>();
     Result scores;
 #pragma unroll
     for (int n = 0; n < kRows * kColumns / 256; ++n) {
       const int i = n % (kRows / 16) * 2, j = n / (kRows / 16) * 2;
-      const auto squares =
-          load_matrices<4, true>(tile.at(lane % 8 + lane / 16 * 8, row + (lane & 8), first_column + 8 * j, 8 * i));
+      const auto squares = load_matrices<4, true>(
+          tile.at(lane % 8 + lane / 16 * 8, row + (lane & 8), first_column + 8 * j, 8 * i));
 #pragma unroll
       for (int s = 0; s < 4; ++s) scores.pair[i + s % 2][j + s / 2] = squares.word[s];
     }
@@ -106,7 +106,7 @@ VOLTUR_DEVICE void multiply_squares(Sums<kRows, kColumns>& sums, int column,
       mma_16x8x8<T>(c, {a[i][depth], a[i + 1][depth]}, right[0]);
     } else {
       multiply_16x8x16<T>(c, {a[i][depth], a[i + 1][depth], a[i][depth + 1], a[i + 1][depth + 1]},
-                       right);
+                          right);
     }
 #pragma unroll
     for (int s = 0; s < 4; ++s) sums.at[i + s / 2][2 * column + s % 2] = c[s];
@@ -119,7 +119,7 @@ VOLTUR_DEVICE void multiply_transposed(Scores<kRows, kColumns>& scores,
                                        const Operand<kRows, kDepth>& left, const Tile& tile,
                                        int first_column = 0) {
   using T = typename Tile::Element;
-  const uint32_t lane = lane_index();
+  const uint32_t lane = lane_for<Tile>();
   if constexpr (kDepth == 8) {
     static_assert(kColumns == 32);
     const auto right = load_matrices<4, false>(tile.at(lane, 0, 0, first_column));
@@ -144,7 +144,7 @@ template <int kRows, int kColumns, int kDepth, class Tile>
 VOLTUR_DEVICE void multiply(Sums<kRows, kColumns>& sums, const Operand<kRows, kDepth>& left,
                             const Tile& tile) {
   using T = typename Tile::Element;
-  const uint32_t lane = lane_index();
+  const uint32_t lane = lane_for<Tile>();
   if constexpr (kColumns == 8) {
     static_assert(kDepth == 32);
     const auto right = load_matrices<4, true>(tile.at(lane, 0));

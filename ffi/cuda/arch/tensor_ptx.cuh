@@ -36,10 +36,10 @@ VOLTUR_DEVICE Words<kCount> load_matrices(uint32_t offset) {
 // From sm_75, and for BFloat from sm_80.
 template <class T>
 VOLTUR_DEVICE void mma_16x8x8(float (&c)[4], const uint32_t (&a)[2], uint32_t b) {
-#define VOLTUR_MMA(type)                                        \
-  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type     \
+#define VOLTUR_MMA(type)                                         \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type      \
       ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])          \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(b))
   if constexpr (std::is_same_v<T, Half>) VOLTUR_MMA("f16");
   if constexpr (std::is_same_v<T, BFloat>) VOLTUR_MMA("bf16");
@@ -49,10 +49,10 @@ VOLTUR_DEVICE void mma_16x8x8(float (&c)[4], const uint32_t (&a)[2], uint32_t b)
 // From sm_80.
 template <class T>
 VOLTUR_DEVICE void mma_16x8x16(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
-#define VOLTUR_MMA(type)                                                    \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                \
+#define VOLTUR_MMA(type)                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                      \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (std::is_same_v<T, Half>) VOLTUR_MMA("f16");
   if constexpr (std::is_same_v<T, BFloat>) VOLTUR_MMA("bf16");

@@ -17,6 +17,12 @@ struct Strided {
 // A row of the scores sees the columns from its own number + low to its own number + high.
 struct Band {
   int low, high;
+  int width = high - low;  // given, so that a kernel need keep only one edge in a register
+};
+
+// How a block's index is taken apart, fastest first; see locate().
+struct WalkGrid {
+  Radix row_tiles, inner_heads, batch_tiles, outer_heads;
 };
 
 struct AttentionArguments {
@@ -26,10 +32,10 @@ struct AttentionArguments {
   Strided<const int> query_lengths, key_lengths;
   Dtype dtype, bias_dtype;  // the first is that of the results
   int groups, batch, heads, key_heads, heads_per_key_head, queries, keys, key_dim, value_dim;
-  float soft_cap;  // zero for none
-  Band band;       // with queries as rows
+  float soft_cap;       // zero for none
+  Band band;            // with queries as rows
   bool mask_per_query;  // false if it is the same for all the queries that read a key
-  bool heads_outermost;
+  WalkGrid grid;
 };
 
 // A query's weights are exp(logit - top) / total. The total is zero if it sees nothing.
@@ -53,7 +59,7 @@ struct alignas(16) QueryTerms {
 };
 
 struct HeadFactors {
-  float logit, slope;            // from the two products
+  float logit, slope;             // from the two products
   float bias, query, key, value;  // to the gradients
 };
 

@@ -25,7 +25,7 @@ class BackwardBlock {
   static constexpr int kRowWarps = kTiles.row_warps;
   static constexpr int kRows = kTiles.rows();
   static constexpr int kThreads = kTiles.threads();
-  static constexpr bool kInRegisters = kTiles.in_registers;
+  static constexpr int kInRegisters = kTiles.in_registers;
   static constexpr bool kPrefetch = kTiles.stages == 2;
   static constexpr uint32_t kStageBytes = kTiles.stage_bytes();
   static constexpr uint32_t kTermOffset = kTiles.pair_bytes();
@@ -33,7 +33,6 @@ class BackwardBlock {
   static constexpr uint32_t kRowOffset = kTiles.row_offset();
 
   using Element = typename Config::Element;
-  using Rows = RowOperand<Element, kWarpRows, kHeadDim, kInRegisters>;
   using BlockTile = SwizzledTile<Element, kRows, kHeadDim>;
   using StepTile = SwizzledTile<Element, kStep, kHeadDim>;
   using Copy = TileCopy<StepTile, kThreads, kPrefetch ? Edge::kStale : Edge::kZero>;
@@ -85,35 +84,16 @@ class BackwardBlock {
     }
   };
 
-  // Brings the QueryTerms of a step's columns to shared memory, a float to a thread.
-  class TermCopy {
-    static constexpr int kFloats = sizeof(QueryTerms) / sizeof(float);
-    static_assert(kStep * kFloats <= kThreads);
-
-   public:
-    VOLTUR_DEVICE explicit TermCopy(const float* first) : source_(first + thread_index()) {}
-
-    VOLTUR_DEVICE void fetch(int columns_left) {
-      if (int(thread_index() / kFloats) < std::min(columns_left, int{kStep})) held_ = global_load<float>(source_);
-    }
-    VOLTUR_DEVICE void land(uint32_t stage) {
-      if (thread_index() < kStep * kFloats) shared_store(stage + kTermOffset + 4 * thread_index(), held_);
-      source_ += kStep * kFloats;
-    }
-
-   private:
-    const float* source_;
-    float held_ = 0;
-  };
-
  public:
   static VOLTUR_DEVICE void run(const BackwardArguments& args) {
     const Place place(args);
     const Side own = side(args, kByKeys, place.head, place.rows);
     copy_tile<kThreads>(own.first.from(place.block_row, 0), BlockTile{kRowOffset});
-    copy_tile<kThreads>(own.second.from(place.block_row, 0), BlockTile{kRowOffset + BlockTile::kBytes});
+    copy_tile<kThreads>(own.second.from(place.block_row, 0),
+                        BlockTile{kRowOffset + BlockTile::kBytes});
+    sync_transfers();
     BackwardBlock block(args, place);
-    if (kInRegisters) sync_block();
+    if (kInRegisters > 0) sync_block();
     const int members = place.block_row >= place.rows ? 0 : kByKeys ? args.heads_per_key_head : 1;
 #pragma unroll 1
     for (int left = members; left > 0; --left) block.walk(left - 1);
@@ -126,41 +106,35 @@ class BackwardBlock {
         scale_(place.key_head.factor(args, offsetof(HeadFactors, logit))),
         slope_(place.key_head.factor(args, offsetof(HeadFactors, slope))),
         first_column_(place.first_column()),
-        idle_(arrive(place)),
         first_({kRowOffset + place.warp_row * BlockTile::kPitch}),
-        second_({kRowOffset + BlockTile::kBytes + place.warp_row * BlockTile::kPitch}) {}
-
-  // Waits for the rows' operands, and tells whether none of the warp's rows counts.
-  VOLTUR_DEVICE bool arrive(const Place& place) {
-    if constexpr (!kByKeys) {
+        second_({kRowOffset + BlockTile::kBytes + place.warp_row * BlockTile::kPitch}) {
 #pragma unroll
-      for (int i = 0; i < TileScores::kLaneRows; ++i) {
-        const int query = place.first_row + TileScores::first_row() + TileScores::row(i);
-        row_terms_[i] = global_load<QueryTerms>(place.head.at(args_.terms, std::min(query, args_.queries - 1)));
-      }
+    for (int i = 0; i < (kByKeys ? 0 : TileScores::kLaneRows); ++i) {
+      const int query = place.first_row + TileScores::first_row() + TileScores::row(i);
+      row_terms_[i] =
+          global_load<QueryTerms>(place.head.at(args.terms, std::min(query, args.queries - 1)));
     }
-    const bool idle = place.alive(args_) == 0;
-    sync_transfers();
-    return idle;
   }
 
   // Adds what one query head's scores give to these rows.
   VOLTUR_DEVICE void walk(int member) {
     const Place place(args_);
     const Head head = kByKeys ? place.head.member(args_.heads_per_key_head, member) : place.head;
-    const Band whole = kByKeys ? Band{-args_.band.high, -args_.band.low} : args_.band;
+    const Band whole =
+        kByKeys ? Band{-args_.band.high, -args_.band.low, args_.band.width} : args_.band;
     const StripBand<kRows, kStep> block_band(whole, place.block_row);
     const int begin = block_band.begin();
     const int end = block_band.end(kByKeys ? head.queries(args_) : head.keys(args_));
     // From here on, columns count from the block's first.
     const int count = end - begin;
     const StripBand<kWarpRows, kPiece> band(whole, place.first_row, begin);
-    const int warp_count = idle_ ? 0 : band.end(count);
+    const int warp_count = place.alive(args_) == 0 ? 0 : band.end(count);
 
     const Side far = side(args_, !kByKeys, kByKeys ? head : place.key_head, end);
     Copy first(far.first.from(begin, 0)), second(far.second.from(begin, 0));
-    TermCopy terms(head.at(args_.terms, begin));
-    Bias<Config> bias(args_, {head, place.block_row, begin, place.warp, place.warp_row, warp_count});
+    TermCopy<kStep, kThreads> terms(head.at(args_.terms, begin));
+    Bias<Config> bias(args_,
+                      {head, place.block_row, begin, place.warp, place.warp_row, warp_count});
     ColumnMask<kStep> mask(key_flags(args_, head, begin), args_.mask.column, warp_count);
     const auto fetch = [&](uint32_t stage, int column) {
       kByKeys ? terms.fetch(count - column) : mask.fetch();
@@ -174,7 +148,8 @@ class BackwardBlock {
 #pragma unroll 1
     for (int column = 0; column < count; column += kStep) {
       if (!kPrefetch) fetch(stage, column);
-      kByKeys ? terms.land(stage) : mask.land();
+      kByKeys ? terms.land(stage + kTermOffset) : mask.land();
+      terms.move(kStep * sizeof(QueryTerms) / sizeof(float));
       first.land(step_tile(stage, 0));
       second.land(step_tile(stage, 1));
       bias.land(stage + kBiasOffset);
@@ -185,11 +160,13 @@ class BackwardBlock {
 #pragma unroll
       for (int piece = 0; piece < kStep; piece += kPiece) {
         const uint32_t all = bits_below(kPiece);
-        const uint32_t visible = all & (kByKeys ? bits_below(warp_count - column - piece) : mask.visible() >> piece);
+        const uint32_t visible =
+            all & (kByKeys ? bits_below(warp_count - column - piece) : mask.visible() >> piece);
         if (visible == 0 || bias.hides_all() || band.misses(column + piece)) continue;
-        TileScores added = bias.template terms<kPiece>(stage + kBiasOffset, piece, [&](auto& terms) {
-          if (visible != all) hide_columns(terms, visible);
-        });
+        TileScores added =
+            bias.template terms<kPiece>(stage + kBiasOffset, piece, [&](auto& terms) {
+              if (visible != all) hide_columns(terms, visible);
+            });
         band.hide(added, column + piece);
         step(stage, piece, added);
       }
@@ -200,9 +177,11 @@ class BackwardBlock {
   }
 
   VOLTUR_DEVICE void step(uint32_t stage, int piece, const TileScores& added) {
-    const StepTile first = step_tile(stage, 0).from_row(piece), second = step_tile(stage, 1).from_row(piece);
+    const StepTile first = step_tile(stage, 0).from_row(piece),
+                   second = step_tile(stage, 1).from_row(piece);
     const auto terms_at = [&](int j) -> uint32_t {
-      return stage + kTermOffset + (piece + TileScores::first_column() + TileScores::column(j)) * sizeof(QueryTerms);
+      return stage + kTermOffset +
+             (piece + TileScores::first_column() + TileScores::column(j)) * sizeof(QueryTerms);
     };
     TileScores scores = kBias == BiasPath::kNone ? added : TileScores{};
     first_.multiply(scores, first);
@@ -217,7 +196,8 @@ class BackwardBlock {
         if constexpr (kByKeys) column = shared_load<Vector<float, 2>>(terms_at(j));
 #pragma unroll
         for (int i = 0; i < TileScores::kLaneRows; ++i) {
-          const QueryTerms terms = kByKeys ? QueryTerms{column.element[0], column.element[1], 0} : row_terms_[i];
+          const QueryTerms terms =
+              kByKeys ? QueryTerms{column.element[0], column.element[1], 0} : row_terms_[i];
           float& score = scores.at[i][j];
           const float logit = fmaf(score, scale, kBias == BiasPath::kNone ? 0 : added.at[i][j]);
           weights.at[i][j] = weight_again(logit, terms);
@@ -231,13 +211,15 @@ class BackwardBlock {
     } else {
       weigh(scale_, false);
     }
-    if constexpr (kByKeys) multiply(value_gradient_, weight_operand, second.from_column(first_column_));
+    if constexpr (kByKeys)
+      multiply(value_gradient_, weight_operand, second.from_column(first_column_));
 
     TileScores slopes{};
     second_.multiply(slopes, second);
 #pragma unroll
     for (int j = 0; j < TileScores::kLaneColumns; ++j) {
-      const float column = kByKeys ? shared_load<float>(terms_at(j) + offsetof(QueryTerms, delta)) : 0;
+      const float column =
+          kByKeys ? shared_load<float>(terms_at(j) + offsetof(QueryTerms, delta)) : 0;
 #pragma unroll
       for (int i = 0; i < TileScores::kLaneRows; ++i) {
         scores.at[i][j] *= fmaf(slopes.at[i][j], slope_, -(kByKeys ? column : row_terms_[i].delta));
@@ -249,7 +231,8 @@ class BackwardBlock {
   VOLTUR_DEVICE void store() {
     const Place place(args_);
     const uint32_t alive = place.alive(args_);
-    const auto write = [&](Gradient& sums, const Strided<Half>& target, int dim, size_t factor_index) {
+    const auto write = [&](Gradient& sums, const Strided<Half>& target, int dim,
+                           size_t factor_index) {
       if (target.data == nullptr) return;
       const float factor = place.key_head.factor(args_, factor_index);
 #pragma unroll
@@ -257,10 +240,12 @@ class BackwardBlock {
         scale_row(sums, i, factor, alive >> (Gradient::first_row() + Gradient::row(i)) & 1);
       }
       sync_warp();
-      store_sums<Element>(sums, args_.dtype, place.warp * kWarpRows * kSlice * 2,
-                          place.head.matrix(target, kByKeys ? args_.keys : args_.queries, dim).from(place.first_row, place.first_column()));
+      store_sums<Element>(sums, is_rescaled<Config>(args_), place.warp * kWarpRows * kSlice * 2,
+                          place.head.matrix(target, kByKeys ? args_.keys : args_.queries, dim)
+                              .from(place.first_row, place.first_column()));
     };
-    write(gradient_, args_.gradient, args_.key_dim, kByKeys ? offsetof(HeadFactors, key) : offsetof(HeadFactors, query));
+    write(gradient_, args_.gradient, args_.key_dim,
+          kByKeys ? offsetof(HeadFactors, key) : offsetof(HeadFactors, query));
     if constexpr (kByKeys) {
       write(value_gradient_, args_.value_gradient, args_.value_dim, offsetof(HeadFactors, value));
     }
@@ -270,8 +255,8 @@ class BackwardBlock {
   float scale_, slope_;
   uint32_t first_column_;
   QueryTerms row_terms_[TileScores::kLaneRows];
-  bool idle_;
-  Rows first_, second_;
+  RowOperand<Element, kWarpRows, kHeadDim, (kInRegisters > 0)> first_;
+  RowOperand<Element, kWarpRows, kHeadDim, (kInRegisters > 1)> second_;
   Gradient gradient_{}, value_gradient_{};
 };
 

@@ -31,10 +31,11 @@ class Bias {
  public:
   VOLTUR_DEVICE Bias(const AttentionArguments& args, const BiasOrigin& origin)
       : warp_row_(origin.warp_row),
-        copy_(Matrix<const Half>{static_cast<const Half*>(args.bias.data) +
-                                     origin.head.offset(args.bias),
-                                 args.bias.row, args.queries, args.keys}
-                  .from(kByKeys ? origin.column : origin.row, kByKeys ? origin.row : origin.column)) {}
+        copy_(Matrix<const Half>{
+            static_cast<const Half*>(args.bias.data) + origin.head.offset(args.bias), args.bias.row,
+            args.queries, args.keys}
+                  .from(kByKeys ? origin.column : origin.row,
+                        kByKeys ? origin.row : origin.column)) {}
 
   VOLTUR_DEVICE void fetch(uint32_t offset) { copy_.fetch({offset}); }
 
@@ -47,7 +48,8 @@ class Bias {
 
   template <int kColumns, class Hide>
   VOLTUR_DEVICE auto terms(uint32_t offset, int first, Hide hide) const {
-    auto bias = load_scores<Config::kTiles.warp_rows, kColumns, kByKeys>(Tile{offset}, warp_row_, first);
+    auto bias =
+        load_scores<Config::kTiles.warp_rows, kColumns, kByKeys>(Tile{offset}, warp_row_, first);
     hide(bias);  // which must also clear whatever the copy left past the last column
     return bias.widen();
   }
@@ -120,8 +122,9 @@ class Bias<Config, BiasPath::kGeneral> {
         const uint32_t lane_query = first + i * kPassQueries;
         const float term = visible[i] ? bias[i] : -kInfinity;
         seen |= term != -kInfinity;
-        shared_store(tile(offset).at(kByKeys ? lane_key : lane_query, kByKeys ? lane_query : lane_key),
-                     term);
+        shared_store(
+            tile(offset).at(kByKeys ? lane_key : lane_query, kByKeys ? lane_query : lane_key),
+            term);
       }
     }
     hides_all_ = !any_lane(seen);
@@ -163,13 +166,8 @@ class Bias<Config, BiasPath::kGeneral> {
 
   VOLTUR_DEVICE void gather_bias(float (&bias)[kBatch], int query, int key) const {
     const auto take = [&](int i, auto value) { bias[i] = to_float(value); };
-    if (args_.bias_dtype == Dtype::kFloat32) {
-      gather<float>(args_.bias, query, key, take);
-    } else if (args_.bias_dtype == Dtype::kFloat16) {
-      gather<Half>(args_.bias, query, key, take);
-    } else {
-      gather<BFloat>(args_.bias, query, key, take);
-    }
+    with_type(args_.bias_dtype,
+              [&](auto type) { gather<decltype(type)>(args_.bias, query, key, take); });
   }
 
   const AttentionArguments& args_;

@@ -1,62 +1,82 @@
 // The gradient of attention's bias. A block owns a tile of it, and walks what the bias is broadcast
 // over: batch rows, heads and tiles of queries. So the bias and its sums stay in registers.
-#include "cuda/attention/softmax.cuh"
-#include "cuda/attention/visibility.cuh"
+#include <cstddef>
+
+#include "cuda/attention/walk.cuh"
 
 namespace voltur {
 
-template <class Element>
+template <class Config>
 class BiasGradientBlock {
-  using Tiles = plan::BiasGradientTiles;
-  static constexpr int kSide = Tiles::kSide, kQueries = Tiles::kQueries, kKeys = Tiles::kKeys;
+  static constexpr plan::BiasGradientTiles kTiles = Config::kTiles;
+  static constexpr int kSide = kTiles.kSide, kQueries = kTiles.queries(), kKeys = kTiles.keys();
+  static constexpr int kWarpQueries = kTiles.warp_queries, kThreads = kTiles.threads();
+  static constexpr uint32_t kStageBytes = kTiles.stage_bytes();
+  using Element = typename Config::Element;
+  using WarpBand = StripBand<kWarpQueries, kSide>;
   using QueryTile = SwizzledTile<Element, kQueries, kSide>;
   using KeyTile = SwizzledTile<Element, kKeys, kSide>;
-  using TermTile = SwizzledTile<Half, kQueries, kChunkHalves>;
   using SumTile = SwizzledTile<float, kQueries, kKeys>;
-  using TileScores = Scores<kSide, kSide>;
+  using TileScores = Scores<kWarpQueries, kSide>;
   template <class Tile>
-  using Copy = TileCopy<Tile, Tiles::kThreads, Edge::kZero>;
+  using Copy = TileCopy<Tile, kThreads, Edge::kZero>;
   static constexpr uint32_t kKeyOffset = 2 * QueryTile::kBytes;
   static constexpr uint32_t kTermOffset = kKeyOffset + 2 * KeyTile::kBytes;
-  static_assert(kTermOffset + TermTile::kBytes == Tiles::kStageBytes);
-  static_assert(SumTile::kBytes <= 2 * Tiles::kStageBytes);
+  static_assert(kTermOffset + kQueries * sizeof(QueryTerms) == kStageBytes);
+  static_assert(SumTile::kBytes <= 2 * kStageBytes);
 
-  // What a batch row needs beside its tiles.
-  struct Extras {
-    float scale, slope, factor;
-    uint32_t flag;  // of this lane's key
-    int keys;
+  struct Factors {
+    float scale, slope, bias;
+  };
+
+  // The block's part of the gradient. It is found again when needed, to save registers.
+  struct Place {
+    int first_key, first_query, split;
+    uint32_t matrix;
+    Head head;  // zero on the axes that are summed over
+
+    VOLTUR_DEVICE explicit Place(const plan::BiasGradientPlan& plan) {
+      uint32_t index = unhoisted(block_index());
+      first_key = take_digit(index, plan.key_tiles) * kKeys;
+      first_query = take_digit(index, plan.kept_query_tiles) * kQueries;
+      matrix = index;
+      head.head = take_digit(index, plan.kept_heads);
+      head.batch = take_digit(index, plan.kept_batch);
+      split = take_digit(index, plan.splits);
+      head.group = index;
+    }
   };
 
  public:
   VOLTUR_DEVICE explicit BiasGradientBlock(const BiasGradientArguments& args) : args_(args) {
     const uint32_t warp = warp_index();
-    warp_query_ = warp / (kKeys / kSide) * kSide;
+    warp_query_ = warp / (kKeys / kSide) * kWarpQueries;
     warp_key_ = warp % (kKeys / kSide) * kSide;
-    uint32_t index = block_index();
-    first_key_ = take_digit(index, args.plan.key_tiles) * kKeys;
-    kept_query_ = take_digit(index, args.plan.kept_query_tiles) * kQueries;
-    matrix_ = index;
-    kept_.head = take_digit(index, args.plan.kept_heads);
-    kept_.batch = take_digit(index, args.plan.kept_batch);
-    split_ = take_digit(index, args.plan.splits);
-    kept_.group = index;
-    for_each_element<TileScores>([&](int i, int j) {
-      bias_.at[i][j] = kept_.bias(args, clamped_query(kept_query_, i), clamped_key(j));
+    const Place place(args.plan);
+    first_key_ = place.first_key;
+    with_type(args.bias_dtype, [&](auto type) {
+      using T = decltype(type);
+      const T* bias = static_cast<const T*>(args.bias.data) + place.head.offset(args.bias);
+      for_each_element<TileScores>([&](int i, int j) {
+        const T* row = bias + int64_t{clamped_query(place.first_query, i)} * args.bias.row;
+        bias_.at[i][j] = to_float(global_load<T>(row + clamped_key(j) * args.bias.column));
+      });
     });
   }
 
   VOLTUR_DEVICE void run() {
     const plan::BiasGradientPlan& plan = args_.plan;
     const uint32_t share = (plan.terms + plan.splits - 1) / plan.splits;
-    const uint32_t end = std::min(plan.terms, (split_ + 1) * share);
 #pragma unroll 1
-    for (uint32_t term = split_ * share; term < end;) {
+    for (uint32_t term = Place(plan).split * share;;) {
+      const Place place(plan);
+      const uint32_t end = std::min(plan.terms, (place.split + 1) * share);
+      if (term >= end) break;
       uint32_t rest = term;
       const int batch = take_digit(rest, plan.summed_batch);
-      const Head head{kept_.group, kept_.batch + batch,
-                      kept_.head + take_digit(rest, plan.summed_heads)};
-      const int first_query = kept_query_ + rest * kQueries;
+      const Head head{place.head.group, place.head.batch + batch,
+                      place.head.head + take_digit(rest, plan.summed_heads)};
+      const int first_query = place.first_query + rest * kQueries;
       const int count = std::min<uint32_t>(end - term, plan.summed_batch - batch);
       term += count;
       if (!StripBand<kQueries, kKeys>(args_.band, first_query).misses(first_key_)) {
@@ -83,12 +103,15 @@ class BiasGradientBlock {
   // Adds `count` batch rows from this head's on.
   VOLTUR_DEVICE void walk(Head head, int first_query, int count) {
     const Head key_head = head.key_head(args_);
-    Copy<QueryTile> queries(head.matrix(args_.query, args_.queries, args_.key_dim).from(first_query, 0));
+    const int first_key = unhoisted(first_key_);
+    Copy<QueryTile> queries(
+        head.matrix(args_.query, args_.queries, args_.key_dim).from(first_query, 0));
     Copy<QueryTile> cotangents(
         head.matrix(args_.cotangent, args_.queries, args_.value_dim).from(first_query, 0));
-    Copy<KeyTile> keys(key_head.matrix(args_.key, args_.keys, args_.key_dim).from(first_key_, 0));
-    Copy<KeyTile> values(key_head.matrix(args_.value, args_.keys, args_.value_dim).from(first_key_, 0));
-    Copy<TermTile> terms(head.terms(args_, args_.queries).from(first_query, 0));
+    Copy<KeyTile> keys(key_head.matrix(args_.key, args_.keys, args_.key_dim).from(first_key, 0));
+    Copy<KeyTile> values(
+        key_head.matrix(args_.value, args_.keys, args_.value_dim).from(first_key, 0));
+    TermCopy<kQueries, kThreads> terms(head.at(args_.terms, first_query));
     const auto for_each_copy = [&](uint32_t stage, auto visit) {
       visit(queries, QueryTile{stage}, args_.query.batch);
       visit(cotangents, QueryTile{stage + QueryTile::kBytes}, args_.cotangent.batch);
@@ -97,38 +120,40 @@ class BiasGradientBlock {
     };
     const auto fetch = [&](uint32_t stage) {
       for_each_copy(stage, [](auto& copy, auto tile, int64_t) { copy.fetch(tile); });
-      terms.fetch({stage + kTermOffset});
+      terms.fetch(args_.queries - first_query);
     };
 
     const int key = first_key_ + warp_key_ + lane_index();
     const uint8_t* flag = key < args_.keys ? key_flags(args_, head, key) : nullptr;
     const float* factors = key_head.at(args_.factors);
-    Extras next;
-    const auto fetch_extras = [&] {
-      const auto pair = global_load<Vector<float, 2>>(factors);
-      next = {pair.element[0], pair.element[1], global_load<float>(factors + 2),
-              flag == nullptr ? 1u : global_load<uint8_t>(flag),
-              head.entry(args_.key_lengths, args_.keys)};
+    uint32_t shown;
+    int length;
+    const auto fetch_visibility = [&] {
+      shown = flag == nullptr ? 1u : global_load<uint8_t>(flag);
+      length = head.entry(args_.key_lengths, args_.keys);
     };
 
-    const StripBand<kSide, kSide> band(args_.band, first_query + warp_query_, first_key_ + warp_key_);
+    const WarpBand band(args_.band, first_query + warp_query_, first_key_ + warp_key_);
     const bool idle = band.misses(0) || first_query + int(warp_query_) >= args_.queries;
     const int depth = std::max(args_.key_dim, args_.value_dim);
     fetch(stage_);
-    fetch_extras();
+    fetch_visibility();
 #pragma unroll 1
     for (; count > 0; --count) {
-      const Extras extras = next;
-      const Head current = head;
-      const uint32_t visible =
-          ballot(!idle && extras.flag != 0 && key < std::min(extras.keys, args_.keys));
+      const auto factor = [&](size_t index) {
+        return global_load<float>(factors + index / sizeof(float));
+      };
+      const Factors current{factor(offsetof(HeadFactors, logit)),
+                            factor(offsetof(HeadFactors, slope)),
+                            factor(offsetof(HeadFactors, bias))};
+      const uint32_t visible = ballot(!idle && shown != 0 && key < std::min(length, args_.keys));
       TileScores products{}, slopes{};
 #pragma unroll 1
       for (int done = 0; done < depth; done += kSide) {
         const uint32_t stage = stage_;
-        stage_ = Tiles::kStageBytes - stage;
+        stage_ = kStageBytes - stage;
         for_each_copy(stage, [](auto& copy, auto tile, int64_t) { copy.land(tile); });
-        terms.land({stage + kTermOffset});
+        terms.land(stage + kTermOffset);
         sync_transfers();
         const bool last = done + kSide >= depth;
         if (!last || count > 1) {
@@ -137,11 +162,11 @@ class BiasGradientBlock {
             copy.jump(last ? stride : 0);
           });
           if (last) {
-            terms.jump(2 * args_.terms.batch);
+            terms.move(args_.terms.batch);
             ++head.batch;
             factors += args_.factors.batch;
             if (flag != nullptr) flag += args_.mask.batch;
-            fetch_extras();
+            fetch_visibility();
           }
           fetch(stage_);
         }
@@ -150,51 +175,54 @@ class BiasGradientBlock {
           multiply_side(slopes, stage, 1);
         }
       }
-      if (visible != 0) add(current, first_query, band, visible, extras, products, slopes);
+      if (visible != 0)
+        add({int(unhoisted(head.group)), head.batch - (count > 1), head.head}, first_query, band,
+            visible, current, products, slopes);
     }
   }
 
   VOLTUR_DEVICE void multiply_side(TileScores& scores, uint32_t stage, int which) const {
-    const QueryTile rows{stage + which * QueryTile::kBytes};
+    const uint32_t rows = stage + which * QueryTile::kBytes + warp_query_ * QueryTile::kPitch;
     const KeyTile columns{stage + kKeyOffset + which * KeyTile::kBytes};
-    multiply_transposed(scores, load_operand<kSide, kSide>(rows.from_row(warp_query_)),
-                        columns.from_row(warp_key_));
+    RowOperand<Element, kWarpQueries, kSide, true>({rows}).multiply(scores,
+                                                                    columns.from_row(warp_key_));
   }
 
-  VOLTUR_DEVICE void add(const Head& head, int first_query, const StripBand<kSide, kSide>& band,
-                         uint32_t visible, const Extras& extras, TileScores& products,
-                         const TileScores& slopes) {
+  VOLTUR_DEVICE void add(const Head& head, int first_query, const WarpBand& band, uint32_t visible,
+                         const Factors& factors, TileScores& products, const TileScores& slopes) {
     // A word for each of the lane's rows, from its first column on.
     uint32_t words[TileScores::kLaneRows];
 #pragma unroll
-    for (int i = 0; i < TileScores::kLaneRows; ++i) words[i] = visible >> TileScores::first_column();
+    for (int i = 0; i < TileScores::kLaneRows; ++i)
+      words[i] = visible >> TileScores::first_column();
     if (!band.covers(0)) {
 #pragma unroll
       for (int i = 0; i < TileScores::kLaneRows; ++i) {
-        words[i] &= band.word(row(i) - warp_query_, TileScores::first_column());
+        words[i] &= band.word(unhoisted(row(i) - warp_query_), TileScores::first_column());
       }
     }
     if (args_.mask_per_query) {
+#pragma unroll 1
+      for (int j = 0; j < TileScores::kLaneColumns; ++j) {
 #pragma unroll
-      for (int i = 0; i < TileScores::kLaneRows; ++i) {
-        const uint8_t* flags = head.at(args_.mask, unhoisted(clamped_query(first_query, i)));
-#pragma unroll 4
-        for (int j = 0; j < TileScores::kLaneColumns; ++j) {
-          const bool flag = global_load<uint8_t>(flags + clamped_key(j) * args_.mask.column);
-          words[i] &= ~(uint32_t{!flag} << TileScores::column(j));
+        for (int i = 0; i < TileScores::kLaneRows; ++i) {
+          const uint8_t* flag =
+              head.at(args_.mask, clamped_query(unhoisted(first_query), i), clamped_key(j));
+          words[i] &= ~(uint32_t{global_load<uint8_t>(flag) == 0} << TileScores::column(j));
         }
       }
     }
 
-    const float scale = apply_cap(products, extras.scale, args_.soft_cap);
-    const float slope = extras.slope * extras.factor;
-    const uint32_t last_stage = Tiles::kStageBytes - stage_;
+    const float scale = apply_cap(products, factors.scale, args_.soft_cap);
+    const float slope = factors.slope * factors.bias;
+    const uint32_t last_stage = kStageBytes - stage_;
 #pragma unroll
     for (int i = 0; i < TileScores::kLaneRows; ++i) {
-      const auto terms = shared_load<QueryTerms>(last_stage + kTermOffset + row(i) * sizeof(QueryTerms));
+      const auto terms =
+          shared_load<QueryTerms>(last_stage + kTermOffset + row(i) * sizeof(QueryTerms));
       const bool alive = terms.shift != -kInfinity && first_query + int(row(i)) < args_.queries;
       const uint32_t word = alive ? words[i] : 0;
-      const float delta = terms.delta * extras.factor;
+      const float delta = terms.delta * factors.bias;
 #pragma unroll
       for (int j = 0; j < TileScores::kLaneColumns; ++j) {
         const float weight = weight_again(fmaf(products.at[i][j], scale, bias_.at[i][j]), terms);
@@ -207,40 +235,48 @@ class BiasGradientBlock {
   // Goes through shared memory, where a bias that lacks the queries' axis is summed over it.
   VOLTUR_DEVICE void store() const {
     const SumTile tile{0};
+    const Place place(args_.plan);
     sync_block();
     for_each_element<TileScores>(
         [&](int i, int j) { shared_store(tile.at(row(i), column(j)), sums_.at[i][j]); });
     sync_block();
-    const int key = thread_index() % kKeys, rows = std::min(args_.sum_rows - kept_query_, int{kQueries});
+    const int key = thread_index() % kKeys,
+              rows = std::min(args_.sum_rows - place.first_query, int{kQueries});
     if (first_key_ + key >= args_.keys) return;
 #pragma unroll 1
-    for (int query = thread_index() / kKeys; query < rows; query += Tiles::kThreads / kKeys) {
+    for (int query = thread_index() / kKeys; query < rows; query += kThreads / kKeys) {
       float sum = shared_load<float>(tile.at(query, key));
 #pragma unroll 4
       for (int other = args_.sum_rows == 1 ? 1 : kQueries; other < kQueries; ++other) {
         sum += shared_load<float>(tile.at(other, key));
       }
-      const int64_t sum_row = int64_t{matrix_} * args_.sum_rows + kept_query_ + query;
+      const int64_t sum_row = int64_t{place.matrix} * args_.sum_rows + place.first_query + query;
       store_any(args_.sums, args_.sum_dtype, sum_row * args_.keys + first_key_ + key, sum);
     }
   }
 
   const BiasGradientArguments& args_;
-  Head kept_;  // zero on the axes that are summed over
-  uint32_t warp_query_, warp_key_, split_, matrix_, stage_ = 0;
-  int kept_query_, first_key_;
+  uint32_t warp_query_, warp_key_, stage_ = 0;
+  int first_key_;
   TileScores bias_, sums_{};
 };
 
-template <class Element>
-VOLTUR_KERNEL(plan::BiasGradientTiles::kThreads, 1)
+template <class Config>
+VOLTUR_KERNEL(Config::kTiles.threads(), Config::kTiles.resident_blocks)
 bias_gradient_kernel(const BiasGradientArguments args) {
-  BiasGradientBlock<Element>(args).run();
+  BiasGradientBlock<Config>(args).run();
 }
 
+template <class T>
+struct PlannedBiasGradient {
+  static constexpr plan::BiasGradientTiles kTiles = plan::bias_gradient_tiles(kArchitecture);
+  using Element = T;
+};
+
 void launch_bias_gradient(const BiasGradientArguments& args, Stream stream) {
-  launch(args.dtype == Dtype::kFloat16 ? bias_gradient_kernel<Half>
-                                       : bias_gradient_kernel<TensorElement<BFloat>>,
+  launch(args.dtype == Dtype::kFloat16
+             ? bias_gradient_kernel<PlannedBiasGradient<Half>>
+             : bias_gradient_kernel<PlannedBiasGradient<TensorElement<BFloat>>>,
          args.plan.launch, stream, args);
 }
 

@@ -2,7 +2,8 @@
 
 namespace voltur {
 
-void launch_backward_by_queries(const plan::AttentionPlan& plan, const BackwardArguments& args, Stream stream) {
+void launch_backward_by_queries(const plan::AttentionPlan& plan, const BackwardArguments& args,
+                                Stream stream) {
   launch_walk<BackwardBlock, Pass::kByQueries, 32, 64, 128, 256>(plan, args, stream);
 }
 

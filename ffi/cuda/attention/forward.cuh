@@ -3,8 +3,8 @@
 // through shared memory.
 #pragma once
 
-#include "cuda/attention/rescale.cuh"
 #include "cuda/attention/walk.cuh"
+#include "cuda/common/rescale.cuh"
 
 namespace voltur {
 
@@ -19,10 +19,11 @@ struct ForwardBlock {
   static constexpr int kQueryWarps = kTiles.row_warps;
   static constexpr int kQueries = kTiles.rows();
   static constexpr int kBatchRows = kTiles.batch_rows;
-  static constexpr bool kInRegisters = kTiles.in_registers;
+  static constexpr bool kInRegisters = kTiles.in_registers > 0;
   static constexpr bool kPrefetch = kTiles.stages == 2;
   // Where registers are short, the next keys are fetched only once the scores are packed.
   static constexpr bool kFetchEarly = kPrefetch && (kInRegisters || kCopiesAreAsync);
+  static constexpr bool kFetchLate = kPrefetch && !kFetchEarly;
   static constexpr uint32_t kPairBytes = kTiles.pair_bytes();
   static constexpr uint32_t kStageBytes = kTiles.stage_bytes();
   static constexpr uint32_t kBiasOffset = kTiles.bias_offset();
@@ -42,8 +43,9 @@ struct ForwardBlock {
 
   // The most keys that one of the block's batch rows has for these queries.
   static VOLTUR_DEVICE int block_keys(const ForwardArguments& args, Head head, int first_query) {
+    if (args.query_lengths.data == nullptr && args.key_lengths.data == nullptr) return args.keys;
     int keys = 0;
-#pragma unroll
+#pragma unroll 1
     for (int row = 0; row < kBatchRows; ++row) {
       if (first_query < head.queries(args)) keys = std::max(keys, head.keys(args));
       head.batch = std::min(head.batch + 1, args.batch - 1);
@@ -54,7 +56,7 @@ struct ForwardBlock {
   // The factor from products to logits. Converts the queries first if they need it.
   static VOLTUR_DEVICE float prepare_queries(const ForwardArguments& args, const Head& head,
                                              const QueryTile& tile) {
-    if (kHasBFloat || args.dtype == Dtype::kFloat16) return args.scale;
+    if (!is_rescaled<Config>(args)) return args.scale;
     const float peaks = rescale_tile(tile) * head.key_head(args).entry(args.key_peaks, 1.0f);
     const float scale = args.scale / (kHalfPeak * kHalfPeak) * peaks;
     return kBias == BiasPath::kNone ? fmaxf(scale, 1e-30f) : scale;
@@ -73,7 +75,9 @@ struct ForwardBlock {
       // Turning with the batch row spreads the idle warps of a partial tile over the schedulers.
       warp_row = (warp + batch_row) % kQueryWarps * kWarpQueries;
       uint32_t index = unhoisted(block_index());
-      first_column = kSlice == kHeadDim ? 0 : take_digit(index, (args.value_dim + kSlice - 1) / kSlice) * kSlice;
+      first_column = kSlice == kHeadDim
+                         ? 0
+                         : take_digit(index, (args.value_dim + kSlice - 1) / kSlice) * kSlice;
       head = block_head = locate<kQueries, kBatchRows, false>(args, index, block_query);
       first_query = block_query + warp_row;
       exists = first_query < args.queries && head.batch + int(batch_row) < args.batch;
@@ -83,26 +87,34 @@ struct ForwardBlock {
     VOLTUR_DEVICE QueryTile query_tile() const { return {kQueryOffset + warp * QueryTile::kBytes}; }
   };
 
-  static VOLTUR_DEVICE void finish(const ForwardArguments& args, const Softmax& softmax, Output& output) {
+  static VOLTUR_DEVICE void finish(const ForwardArguments& args, const Softmax& softmax,
+                                   Output& output) {
     const Place place(args);
     if (!place.exists) return;
     const Head& head = place.head;
     const int first_query = place.first_query, first_column = place.first_column;
     const float sink = head.entry(args.sinks, -kInfinity);
-    const float unit = head.key_head(args).entry(args.value_peaks, kHalfPeak) / kHalfPeak;
-    const int queries = head.queries(args);
-    const bool reports = args.statistics.data != nullptr && first_column + Output::first_column() == 0;
+    const float unit = is_rescaled<Config>(args)
+                           ? head.key_head(args).entry(args.value_peaks, 1.0f) / kHalfPeak
+                           : 1;
+    const int queries = head.queries(args), lane_query = first_query + Output::first_row();
+    RowStatistics rows[Output::kLaneRows];
 #pragma unroll
     for (int i = 0; i < Output::kLaneRows; ++i) {
-      const int query = first_query + Output::first_row() + Output::row(i);
-      RowStatistics row = softmax.statistics(i);
-      scale_row(output, i, close_row(row, sink) * unit, query < queries);
-      if (reports && query < args.queries) {
-        global_store(head.at(args.statistics, query), query < queries ? row : RowStatistics{});
+      rows[i] = softmax.statistics(i);
+      scale_row(output, i, close_row(rows[i], sink) * unit, lane_query + Output::row(i) < queries);
+    }
+    if (args.statistics.data != nullptr && first_column + Output::first_column() == 0) {
+      auto* target = reinterpret_cast<RowStatistics*>(head.at(args.statistics)) + lane_query;
+#pragma unroll
+      for (int i = 0; i < Output::kLaneRows; ++i) {
+        const int query = lane_query + Output::row(i);
+        if (query < args.queries)
+          global_store(target + Output::row(i), query < queries ? rows[i] : RowStatistics{});
       }
     }
     store_sums<Element>(
-        output, args.dtype, place.query_tile().base,
+        output, is_rescaled<Config>(args), place.query_tile().base,
         head.matrix(args.output, args.queries, args.value_dim).from(first_query, first_column));
   }
 
@@ -114,12 +126,15 @@ struct ForwardBlock {
     // From here on, keys count from the block's first.
     const StripBand<kQueries, kStep> block_band(args.band, place.block_query);
     const int first_key = block_band.begin();
-    const int end = block_band.end(block_keys(args, place.block_head, place.block_query)) - first_key;
+    const int end =
+        block_band.end(block_keys(args, place.block_head, place.block_query)) - first_key;
     const StripBand<kWarpQueries, kStep> band(args.band, first_query, first_key);
     const int queries = head.queries(args), keys = block_band.end(head.keys(args));
     const int warp_keys = place.exists && first_query < queries ? band.end(keys - first_key) : 0;
 
-    const auto key_tile = [&](uint32_t stage) { return KeyTile{stage + place.batch_row * kPairBytes}; };
+    const auto key_tile = [&](uint32_t stage) {
+      return KeyTile{stage + place.batch_row * kPairBytes};
+    };
     const auto value_tile = [&](uint32_t stage) {
       return ValueTile{key_tile(stage).base + KeyTile::kBytes};
     };
@@ -127,7 +142,8 @@ struct ForwardBlock {
     Copy<KeyTile> key_copy(key_head.matrix(args.key, keys, args.key_dim).from(first_key, 0));
     Copy<ValueTile> value_copy(
         key_head.matrix(args.value, keys, args.value_dim).from(first_key, place.first_column));
-    Bias<Config> bias(args, {place.block_head, place.block_query, first_key, place.warp, place.warp_row, warp_keys});
+    Bias<Config> bias(args, {place.block_head, place.block_query, first_key, place.warp,
+                             place.warp_row, warp_keys});
     ColumnMask<kStep> mask(key_flags(args, head, first_key), args.mask.column, warp_keys);
     const auto fetch = [&](uint32_t stage) {
       mask.fetch();
@@ -163,7 +179,8 @@ struct ForwardBlock {
     uint32_t stage = 0;
     int key = 0;
     const auto terms = [&] {
-      return bias.template terms<kStep>(stage + kBiasOffset, 0, [&](auto& added) { hide_columns(added, mask.visible()); });
+      return bias.template terms<kStep>(stage + kBiasOffset, 0,
+                                        [&](auto& added) { hide_columns(added, mask.visible()); });
     };
     const auto scores = [&] {
       if constexpr (kBias == BiasPath::kNone) {
@@ -181,7 +198,7 @@ struct ForwardBlock {
         return logits;
       }
     };
-    // Repeating this is harmless, and past the last key it reads nothing.
+    // Past the last key, this reads nothing.
     const auto prefetch = [&] { fetch(kStageBytes - stage); };
     const auto advance = [&] {
       if (kPrefetch) {
@@ -193,25 +210,27 @@ struct ForwardBlock {
       land(stage);
       sync_transfers();
       key += kStep;
+      // Ahead of the loop's branch, or the compiler sinks the loads towards their use.
+      if (kFetchEarly) prefetch();
     };
     const auto accumulate = [&](const TileScores& weights) {
       const auto operand = to_operand<Element>(weights);
-      if (kPrefetch && !kFetchEarly) prefetch();
+      if (kFetchLate) prefetch();
       multiply(output, operand, value_tile(stage));
       advance();
     };
     const auto shows = [&] { return mask.visible() != 0 && !bias.hides_all(); };
 
+    if (kFetchEarly) prefetch();
     // The outer loop takes any tile. The inner one does nearly all the work, and has no branch but
     // its exits: at a hidden tile, at the band's edge, and where scores outgrow the softmax.
 #pragma unroll 1
     while (key < end) {
       if (!shows() || band.misses(key)) {
-        if (kPrefetch) prefetch();
+        if (kFetchLate) prefetch();
         advance();
         continue;
       }
-      if (kFetchEarly) prefetch();
       TileScores weights = scores();
       band.hide(weights, key);
       const bool steady = softmax.follow(weights, output);
@@ -219,13 +238,13 @@ struct ForwardBlock {
       if (!steady || !band.covers(key) || !shows()) continue;
 #pragma unroll 1
       do {
-        if (kFetchEarly) prefetch();
         weights = scores();
         if (!softmax.weigh(weights)) break;
         accumulate(weights);
       } while (shows() && band.covers_end(key));
     }
 
+    if (kFetchEarly && kCopiesAreAsync) sync_transfers();  // the output's tile may overlay a stage
     finish(args, softmax, output);
   }
 };

@@ -57,11 +57,6 @@ struct Head {
   VOLTUR_DEVICE float factor(const BackwardArguments& args, size_t index) const {
     return global_load<float>(at(args.factors) + index / sizeof(float));
   }
-
-  // A QueryTerms in each row, for a TileCopy.
-  VOLTUR_DEVICE Matrix<const Half> terms(const BackwardArguments& args, int rows) const {
-    return {reinterpret_cast<const Half*>(at(args.terms)), kChunkHalves, rows, kChunkHalves};
-  }
 };
 
 }  // namespace voltur

@@ -2,7 +2,8 @@
 
 namespace voltur {
 
-void launch_narrow_attention(const plan::AttentionPlan& plan, const ForwardArguments& args, Stream stream) {
+void launch_narrow_attention(const plan::AttentionPlan& plan, const ForwardArguments& args,
+                             Stream stream) {
   launch_walk<ForwardBlock, Pass::kForward, 8, 16, 32>(plan, args, stream);
 }
 

@@ -1,6 +1,6 @@
 // Finds the peak of each key head's numbers and, if asked, converts them. A block reads its head
 // twice, the second time from the cache. Rows past the length do not count, and are not written.
-#include "cuda/attention/rescale.cuh"
+#include "cuda/common/rescale.cuh"
 
 #include "cuda/attention/head.cuh"
 
@@ -49,11 +49,11 @@ VOLTUR_KERNEL(kMaxRescaleThreads, 1) rescale_kernel(const RescaleKernelArguments
     largest = args.dtype == Dtype::kFloat16 ? largest_finite<Half>(chunk, largest)
                                             : largest_finite<BFloat>(chunk, largest);
   });
-  largest = max_over_warp(largest);
+  largest = max_over_lanes(largest);
   if (lane_index() == 0) shared_store(thread_index() / kWarpSize * 4, largest);
   sync_block();
   const float peak =
-      peak_above(max_over_warp(shared_load<float>(lane_index() % (args.threads / kWarpSize) * 4)));
+      peak_above(max_over_lanes(shared_load<float>(lane_index() % (args.threads / kWarpSize) * 4)));
   if (thread_index() == 0) global_store(args.peaks + block_index(), peak);
 
   if (args.target.data == nullptr) return;

@@ -41,7 +41,8 @@ struct SmallLane {
 
   VOLTUR_DEVICE Part load(const Matrix<const Half>& matrix, int from_row) const {
     Part part;
-    if (matrix.holds(from_row, column)) unpack<T>(global_load<Chunk>(matrix.at(from_row, column)), part.at);
+    if (matrix.holds(from_row, column))
+      unpack<T>(global_load<Chunk>(matrix.at(from_row, column)), part.at);
     return part;
   }
 
@@ -71,7 +72,8 @@ struct SmallScore {
   VOLTUR_DEVICE SmallScore(const AttentionArguments& args, const Head& head, int query, int key,
                            bool inside, float product, float scale)
       : cap_slope(1) {
-    const float flag = load_any({args.mask.data, Dtype::kBool}, head.offset(args.mask, query, key), 1);
+    const float flag =
+        load_any({args.mask.data, Dtype::kBool}, head.offset(args.mask, query, key), 1);
     visible = inside && flag != 0 && key - query >= args.band.low && key - query <= args.band.high;
     if (args.soft_cap != 0) {
       product = soft_cap(product * scale, args.soft_cap);
@@ -83,7 +85,8 @@ struct SmallScore {
 };
 
 template <class T>
-VOLTUR_KERNEL(128, 4) small_forward_kernel(const SmallArguments<ForwardArguments> args) {
+VOLTUR_KERNEL(128, 4)
+small_forward_kernel(const SmallArguments<ForwardArguments> args) {
   const SmallLane<T> lane(args, args.heads, args.queries);
   const Head& head = lane.head;
   const int query = lane.row, key_count = head.keys(args);
@@ -113,7 +116,8 @@ VOLTUR_KERNEL(128, 4) small_forward_kernel(const SmallArguments<ForwardArguments
 }
 
 template <class T, bool kByKeys>
-VOLTUR_KERNEL(128, 4) small_backward_kernel(const SmallArguments<BackwardArguments> args) {
+VOLTUR_KERNEL(128, 4)
+small_backward_kernel(const SmallArguments<BackwardArguments> args) {
   const SmallLane<T> lane(args, kByKeys ? args.key_heads : args.heads,
                           kByKeys ? args.keys : args.queries);
   const Head key_head = kByKeys ? lane.head : lane.head.key_head(args);
@@ -151,8 +155,9 @@ VOLTUR_KERNEL(128, 4) small_backward_kernel(const SmallArguments<BackwardArgumen
 }
 
 template <class Arguments>
-void launch_small(void (*half)(SmallArguments<Arguments>), void (*bfloat)(SmallArguments<Arguments>),
-                  const plan::AttentionPlan& plan, const Arguments& args, Stream stream) {
+void launch_small(void (*half)(SmallArguments<Arguments>),
+                  void (*bfloat)(SmallArguments<Arguments>), const plan::AttentionPlan& plan,
+                  const Arguments& args, Stream stream) {
   launch(args.dtype == Dtype::kFloat16 ? half : bfloat, plan.launch, stream,
          SmallArguments<Arguments>{args, plan.tiles.head_dim / kChunkHalves, plan.launch.threads});
 }

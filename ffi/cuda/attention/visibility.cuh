@@ -5,7 +5,9 @@
 
 namespace voltur {
 
-VOLTUR_DEVICE uint32_t bits_below(int end) { return end >= 32 ? ~0u : (1u << std::max(end, 0)) - 1; }
+VOLTUR_DEVICE uint32_t bits_below(int end) {
+  return end >= 32 ? ~0u : (1u << std::max(end, 0)) - 1;
+}
 
 // The mask's flags from a key on. Null for a mask per query, which the general bias path applies.
 VOLTUR_DEVICE const uint8_t* key_flags(const AttentionArguments& args, const Head& head, int key) {
@@ -76,34 +78,37 @@ VOLTUR_DEVICE void hide_columns(Packed<Scores, T>& halves, uint32_t visible) {
 // The band of a causal mask or a window, as a strip of kRows rows sees it in steps of kStep.
 template <int kRows, int kStep>
 struct StripBand {
-  int low, high;  // the columns that the first row sees
+  int high, width;  // the first row sees the columns from low() to high
 
   // Its columns count from `column`.
   VOLTUR_DEVICE StripBand(const Band& band, int row, int column = 0)
-      : low(band.low + row - column), high(band.high + row - column) {}
+      : high(band.high + row - column), width(band.width) {}
+
+  VOLTUR_DEVICE int low() const { return high - width; }
 
   // The steps that some row sees, of `count` columns.
-  VOLTUR_DEVICE int begin() const { return std::max(low, 0) / kStep * kStep; }
+  VOLTUR_DEVICE int begin() const { return std::max(low(), 0) / kStep * kStep; }
   VOLTUR_DEVICE int end(int count) const { return std::min(high + kRows, count); }
 
   VOLTUR_DEVICE bool misses(int column) const {
-    return column + kStep <= low || column >= high + kRows;
+    return column + kStep <= low() || column >= high + kRows;
   }
   VOLTUR_DEVICE bool covers_end(int column) const { return column + kStep - 1 <= high; }
   VOLTUR_DEVICE bool covers(int column) const {
-    return column >= low + kRows - 1 && covers_end(column);
+    return column >= low() + kRows - 1 && covers_end(column);
   }
 
   // The columns from `column` on that a row sees.
   VOLTUR_DEVICE uint32_t word(int row, int column) const {
-    return bits_below(high + row - column + 1) & ~bits_below(low + row - column);
+    return bits_below(high + row - column + 1) & ~bits_below(low() + row - column);
   }
 
   template <class Scores>
   VOLTUR_DEVICE void hide(Scores& scores, int column) const {
     if (covers(column)) return;
     for_each_element<Scores>([&](int i, int j) {
-      const uint32_t seen = word(Scores::first_row() + Scores::row(i), column + Scores::first_column());
+      const uint32_t seen =
+          word(Scores::first_row() + Scores::row(i), column + Scores::first_column());
       if (!(seen >> Scores::column(j) & 1)) scores.at[i][j] = -kInfinity;
     });
   }

@@ -17,6 +17,14 @@ struct PlannedWalk {
   using Element = TensorElement<Stored>;
 };
 
+// Whether the arrays are bfloat16 that the tensor cores take as float16.
+template <class Config>
+VOLTUR_DEVICE bool is_rescaled(const AttentionArguments& args) {
+  if (kHasBFloat) return false;
+  return Config::kTiles.bias == BiasPath::kAligned ? std::is_same_v<typename Config::Stored, BFloat>
+                                                   : args.dtype == Dtype::kBFloat16;
+}
+
 template <template <class> class Block, class Config, class Arguments>
 VOLTUR_KERNEL(Config::kTiles.threads(), Config::kTiles.resident_blocks)
 attention_kernel(const Arguments args) {
@@ -46,14 +54,12 @@ void launch_walk(const plan::AttentionPlan& plan, const Arguments& args, Stream 
 // the most work under a causal mask come first.
 template <int kRows, int kBatchRows, bool kByKeys>
 VOLTUR_DEVICE Head locate(const AttentionArguments& args, uint32_t index, int& first_row) {
-  const int heads = kByKeys ? args.key_heads : args.heads;
-  const int tiles = ((kByKeys ? args.keys : args.queries) + kRows - 1) / kRows;
-  const int tile = take_digit(index, tiles);
-  first_row = (kByKeys ? tile : tiles - 1 - tile) * kRows;
+  const int tile = take_digit(index, args.grid.row_tiles);
+  first_row = (kByKeys ? tile : args.grid.row_tiles.value - 1 - tile) * kRows;
   Head head;
-  if (!args.heads_outermost) head.head = take_digit(index, heads);
-  head.batch = take_digit(index, (args.batch + kBatchRows - 1) / kBatchRows) * kBatchRows;
-  if (args.heads_outermost) head.head = take_digit(index, heads);
+  head.head = take_digit(index, args.grid.inner_heads);
+  head.batch = take_digit(index, args.grid.batch_tiles) * kBatchRows;
+  head.head += take_digit(index, args.grid.outer_heads);
   head.group = index;
   return head;
 }
@@ -86,6 +92,32 @@ class RowOperand {
   Operand<kRows, kDepth> operand_;
 };
 
+// Brings kQueries QueryTerms to shared memory, in halves as a TileCopy does, with fewer registers.
+template <int kQueries, int kThreads>
+class TermCopy {
+  using Part = Words<plan::divide_up(kQueries * sizeof(QueryTerms) / 4, kThreads)>;
+  static constexpr uint32_t kParts = sizeof(QueryTerms) / sizeof(Part);  // of one query
+
+ public:
+  VOLTUR_DEVICE explicit TermCopy(const float* first)
+      : source_(first + thread_index() * (sizeof(Part) / 4)) {}
+
+  // Past the queries that are left, it keeps what it held.
+  VOLTUR_DEVICE void fetch(int left) {
+    if (int(thread_index() / kParts) < std::min(left, int{kQueries}))
+      held_ = global_load<Part>(source_);
+  }
+  VOLTUR_DEVICE void land(uint32_t offset) const {
+    if (thread_index() < kQueries * kParts)
+      shared_store(offset + thread_index() * sizeof(Part), held_);
+  }
+  VOLTUR_DEVICE void move(int64_t floats) { source_ += floats; }
+
+ private:
+  const float* source_;
+  Part held_{};
+};
+
 // Multiplies row i by a factor. A dead row becomes zeros, whatever it held.
 template <class Sums>
 VOLTUR_DEVICE void scale_row(Sums& sums, int i, float factor, bool alive) {
@@ -95,7 +127,7 @@ VOLTUR_DEVICE void scale_row(Sums& sums, int i, float factor, bool alive) {
 
 // Goes through a tile of the warp's own at `offset`, so that the writes are whole rows.
 template <class Element, int kRows, int kColumns>
-VOLTUR_DEVICE void store_sums(const Sums<kRows, kColumns>& sums, Dtype dtype, uint32_t offset,
+VOLTUR_DEVICE void store_sums(const Sums<kRows, kColumns>& sums, bool rescaled, uint32_t offset,
                               const Matrix<Half>& target) {
   using Result = Sums<kRows, kColumns>;
   const SwizzledTile<Half, kRows, kColumns> tile{offset};
@@ -107,7 +139,7 @@ VOLTUR_DEVICE void store_sums(const Sums<kRows, kColumns>& sums, Dtype dtype, ui
           pack<decltype(type)>(sums.at[i][j], sums.at[i][j + 1]));
     });
   };
-  !kHasBFloat && dtype == Dtype::kBFloat16 ? put(BFloat{}) : put(Element{});
+  rescaled ? put(BFloat{}) : put(Element{});
   sync_warp();
   store_tile<kWarpSize>(tile, target);
 }

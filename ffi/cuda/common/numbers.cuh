@@ -31,13 +31,21 @@ VOLTUR_DEVICE float shuffle_xor(float value, int lanes) {
   return bit_cast<float>(shuffle_xor(bit_cast<uint32_t>(value), lanes));
 }
 
-// The sum over aligned groups of `lanes` lanes, a power of two.
-VOLTUR_DEVICE float sum_over_lanes(float value, int lanes) {
+// The sums over aligned groups of `lanes` lanes, a power of two.
+template <int kCount>
+VOLTUR_DEVICE void sum_over_lanes(float (&values)[kCount], int lanes) {
 #pragma unroll
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    if (distance < lanes) value += shuffle_xor(value, distance);
+    if (distance >= lanes) break;
+#pragma unroll
+    for (float& value : values) value += shuffle_xor(value, distance);
   }
-  return value;
+}
+
+VOLTUR_DEVICE float sum_over_lanes(float value, int lanes) {
+  float values[] = {value};
+  sum_over_lanes(values, lanes);
+  return values[0];
 }
 
 // Takes the fastest digit off a mixed-radix index.
@@ -45,6 +53,13 @@ template <class Index>
 VOLTUR_DEVICE int take_digit(Index& index, uint32_t radix) {
   const Index rest = index / radix;
   const int digit = static_cast<int>(index - rest * radix);
+  index = rest;
+  return digit;
+}
+
+VOLTUR_DEVICE int take_digit(uint32_t& index, const Radix& radix) {
+  const uint32_t rest = uint64_t{index} * radix.multiplier >> radix.shift;
+  const int digit = index - rest * radix.value;
   index = rest;
   return digit;
 }
@@ -143,6 +158,12 @@ VOLTUR_DEVICE void for_each_element(Visit visit) {
 #pragma unroll
     for (int j = 0; j < Wide::kLaneColumns; ++j) visit(i, j);
   }
+}
+
+// Calls use(a value of a floating-point dtype's type).
+template <class Use>
+VOLTUR_DEVICE void with_type(Dtype dtype, Use use) {
+  dtype == Dtype::kFloat32 ? use(float{}) : dtype == Dtype::kFloat16 ? use(Half{}) : use(BFloat{});
 }
 
 // Reading an AnyArray has two halves, so that nothing need wait for memory in between.

@@ -43,6 +43,14 @@ struct SwizzledTile {
   }
 };
 
+// A wide tile has many swizzled addresses. Where copies pass through registers too, there are none
+// left to keep them in.
+template <class Tile>
+VOLTUR_DEVICE uint32_t lane_for() {
+  constexpr bool kScarce = Tile::kColumns > 64 && kArchitecture != plan::Architecture::kSm80;
+  return (kScarce ? unhoisted(thread_index()) : thread_index()) % kWarpSize;
+}
+
 // For wmma, which computes its own addresses from a pitch.
 template <class T, int kRowCount, int kColumnCount>
 struct PaddedTile {

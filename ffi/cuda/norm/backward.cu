@@ -5,12 +5,22 @@
 
 namespace voltur {
 
-// Adds up the block's slots, and writes its partial sum.
+// Adds up the block's slots, and writes its partial sum. Those that no block owns become zeros.
 template <class Share, int kLoads, int kCount>
 VOLTUR_DEVICE void store_partial_sum(const Dealt<NormBackwardArguments>& args, const Share& share,
                                      const float (&sums)[kLoads][kCount], float* target) {
   if (target == nullptr) return;
-  target += int64_t{block_index()} * args.width;
+  uint32_t group = block_index();
+  const int own = take_digit(group, args.group_blocks),
+            threads = args.slots << args.row_threads_log2;
+  target += (int64_t{group} * args.partial_sums + own) * args.width;
+#pragma unroll 1
+  for (int other = args.group_blocks; own + other < args.partial_sums; other += args.group_blocks) {
+#pragma unroll 1
+    for (int column = thread_index(); column < args.width; column += threads) {
+      global_store(target + other * args.width + column, 0.0f);
+    }
+  }
   const auto entry = [&](int slot, int column) {
     return plan::kNormBackwardScratchBytes + 4 * (slot * args.width + column);
   };
@@ -18,14 +28,14 @@ VOLTUR_DEVICE void store_partial_sum(const Dealt<NormBackwardArguments>& args, c
   for (int n = 0; n < kLoads * kCount; ++n) {
     const int load = n / kCount, column = share.column(load) + n % kCount;
     if (!share.has(load)) continue;
-    args.slots == 1
-        ? global_store(target + column, sums[load][n % kCount])
-        : shared_store(entry(thread_index() >> args.row_threads_log2, column), sums[load][n % kCount]);
+    args.slots == 1 ? global_store(target + column, sums[load][n % kCount])
+                    : shared_store(entry(thread_index() >> args.row_threads_log2, column),
+                                   sums[load][n % kCount]);
   }
   if (args.slots == 1) return;
   sync_block();
 #pragma unroll 1
-  for (int column = thread_index(); column < args.width; column += args.slots << args.row_threads_log2) {
+  for (int column = thread_index(); column < args.width; column += threads) {
     float sum = 0;
 #pragma unroll 2
     for (int slot = 0; slot < args.slots; ++slot) sum += shared_load<float>(entry(slot, column));
@@ -35,12 +45,16 @@ VOLTUR_DEVICE void store_partial_sum(const Dealt<NormBackwardArguments>& args, c
 }
 
 template <class T, int kCount, int kLoads, int kRows>
-VOLTUR_KERNEL(kCount == 1 ? plan::kMaxNormWidth / kLoads : kRows == 1 ? plan::kMaxNormBackwardThreads : 128, kRows == 1 ? 1 : 4)
- norm_backward_kernel(const Dealt<NormBackwardArguments> args) {
+VOLTUR_KERNEL(kCount == 1  ? plan::kMaxNormWidth / kLoads
+              : kRows == 1 ? plan::kMaxNormBackwardThreads
+                           : 128,
+              kRows == 1 ? 1 : plan::kNormBackwardResidents)
+norm_backward_kernel(const Dealt<NormBackwardArguments> args) {
   using Share = RowShare<T, kCount, kLoads, kRows>;
   // Single elements take a register each, so they are read again in every pass, from the cache.
   constexpr bool kHeld = kCount > 1;
   uint32_t group = block_index();
+  int turn = 1;
   float scale_sums[kLoads][kCount] = {}, offset_sums[kLoads][kCount] = {};
 
 #pragma unroll 1
@@ -51,53 +65,73 @@ VOLTUR_KERNEL(kCount == 1 ? plan::kMaxNormWidth / kLoads : kRows == 1 ? plan::kM
 #pragma unroll
     for (int n = 0; n < (kHeld ? kRows * kLoads : 0); ++n) {
       xs[n / kLoads][n % kLoads] = share.read(args.x, group, n / kLoads, n % kLoads);
-      cotangents[n / kLoads][n % kLoads] = share.read(args.cotangent, group, n / kLoads, n % kLoads);
+      cotangents[n / kLoads][n % kLoads] =
+          share.read(args.cotangent, group, n / kLoads, n % kLoads);
     }
 
+    // Calls visit(row, x, cotangent, scale) with the runs of a load.
+    const auto visit_load = [&](int load, auto visit) {
+      float scale[kCount], x[kCount], cotangent[kCount];
+      share.read_scale(args, group, load, scale);
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      // Calls visit(index, x, cotangent, scale) for each element of a run.
-      const auto visit_run = [&](int load, auto visit) {
-        const auto x = kHeld ? xs[row][load] : share.read(args.x, group, row, load);
-        const auto cotangent = kHeld ? cotangents[row][load] : share.read(args.cotangent, group, row, load);
-        float scale[kCount];
-        share.read_scale(args, group, load, scale);
+      for (int row = 0; row < kRows; ++row) {
+        const auto x_run = kHeld ? xs[row][load] : share.read(args.x, group, row, load);
+        const auto cotangent_run =
+            kHeld ? cotangents[row][load] : share.read(args.cotangent, group, row, load);
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) visit(i, to_float(x.element[i]), to_float(cotangent.element[i]), scale[i]);
-      };
-      const auto visit_row = [&](auto visit) {
-#pragma unroll 4
-        for (int load = 0; load < kLoads; ++load) {
-          if (share.holds(row, load)) visit_run(load, visit);
+        for (int i = 0; i < kCount; ++i) {
+          x[i] = to_float(x_run.element[i]);
+          cotangent[i] = to_float(cotangent_run.element[i]);
         }
-      };
-
-      float mean = 0, squares = 0, g_mean = 0, g_moment = 0;
-      if (args.center) {
-        visit_row([&](int, float x, float, float) { mean += x; });
-        mean = share.average(mean, 0);
+        visit(row, x, cotangent, scale);
       }
-      visit_row([&](int, float x, float cotangent, float scale) {
-            squares = fmaf(x - mean, x - mean, squares);
-            g_mean = fmaf(cotangent, scale, g_mean);
-            g_moment = fmaf(cotangent * scale, x - mean, g_moment);
-          });
-      const float factor = fast_rsqrt(share.average(squares, 1) + args.eps);
-      g_moment = share.average(g_moment, 2) * factor;
-      g_mean = args.center ? share.average(g_mean, 3) : 0;
+    };
+    // Calls add(row, x, g) for each element.
+    const auto for_each = [&](auto add) {
+#pragma unroll 4
+      for (int load = 0; load < kLoads; ++load) {
+        if (!share.has(load)) continue;
+        visit_load(load, [&](int row, const float* x, const float* cotangent, const float* scale) {
+#pragma unroll
+          for (int i = 0; i < kCount; ++i) add(row, x[i], cotangent[i] * scale[i]);
+        });
+      }
+    };
+
+    // Of x and of g; then of (x - mean)^2 and of g (x - mean).
+    float means[2 * kRows] = {}, moments[2 * kRows] = {};
+    if (args.center) {
+      for_each([&](int row, float x, float g) {
+        means[2 * row] += x;
+        means[2 * row + 1] += g;
+      });
+      share.average(means, 0);
+    }
+    for_each([&](int row, float x, float g) {
+      x -= means[2 * row];
+      moments[2 * row] = fmaf(x, x, moments[2 * row]);
+      moments[2 * row + 1] = fmaf(g, x, moments[2 * row + 1]);
+    });
+    share.average(moments, turn);
+    turn ^= !args.center;
 
 #pragma unroll
-      for (int load = 0; load < kLoads; ++load) {
-        if (!share.holds(row, load)) break;
+    for (int load = 0; load < kLoads; ++load) {
+      if (!share.has(load)) break;
+      visit_load(load, [&](int row, const float* x, const float* cotangent, const float* scale) {
+        const float factor = share.holds(row, load) ? fast_rsqrt(moments[2 * row] + args.eps) : 0;
+        const float along = moments[2 * row + 1] * factor;
         float values[kCount];
-        visit_run(load, [&](int i, float x, float cotangent, float scale) {
-          const float normal = (x - mean) * factor;
-          scale_sums[load][i] = fmaf(cotangent, normal, scale_sums[load][i]);
-          offset_sums[load][i] += cotangent;
-          values[i] = fmaf(-normal, g_moment, fmaf(cotangent, scale, -g_mean)) * factor;
-        });
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          const float normal = (x[i] - means[2 * row]) * factor;
+          scale_sums[load][i] = fmaf(cotangent[i], normal, scale_sums[load][i]);
+          offset_sums[load][i] += cotangent[i];
+          values[i] =
+              fmaf(-normal, along, fmaf(cotangent[i], scale[i], -means[2 * row + 1])) * factor;
+        }
         if (args.output != nullptr) share.write(args, group, row, load, values);
-      }
+      });
     }
   }
   const Share share(args, 0);
@@ -112,7 +146,8 @@ struct NormBackwardKernel {
 
 void launch_norm_backward(const plan::NormPlan& plan, Dtype dtype,
                           const NormBackwardArguments& args, Stream stream) {
-  launch_dealt<NormBackwardKernel>(plan, dtype, Dealt(args, plan, plan.launch.blocks / args.groups), stream);
+  launch_dealt<NormBackwardKernel>(plan, dtype, Dealt(args, plan, plan.launch.blocks / args.groups),
+                                   stream);
 }
 
 }  // namespace voltur

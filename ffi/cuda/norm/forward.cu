@@ -5,7 +5,8 @@
 namespace voltur {
 
 template <class T, int kCount, int kLoads, int kRows>
-VOLTUR_KERNEL(kRows == 1 ? plan::kMaxNormWidth / (kCount * kLoads) : 128, (std::is_same_v<T, Half> && kCount > 1 ? 2 : 1))
+VOLTUR_KERNEL(kRows == 1 ? plan::kMaxNormWidth / (kCount * kLoads) : 128,
+              (std::is_same_v<T, Half> && kCount > 1 ? 2 : 1))
 norm_kernel(const Dealt<NormForwardArguments> args) {
   uint32_t group = block_index();
   const RowShare<T, kCount, kLoads, kRows> share(args, take_digit(group, args.group_blocks));
@@ -13,26 +14,26 @@ norm_kernel(const Dealt<NormForwardArguments> args) {
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
 #pragma unroll
-    for (int load = 0; load < kLoads; ++load) runs[row][load] = share.read(args.x, group, row, load);
+    for (int load = 0; load < kLoads; ++load)
+      runs[row][load] = share.read(args.x, group, row, load);
   }
 
-  float mean[kRows], factor[kRows];
+  const auto average = [&](float (&sums)[kRows], int turn, auto term) {
 #pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    const auto average = [&](auto term, int turn) {
-      float sum = 0;
+    for (int load = 0; load < kLoads; ++load) {
+      if (!share.has(load)) continue;
 #pragma unroll
-      for (int load = 0; load < kLoads; ++load) {
-        if (!share.has(load)) continue;
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) sum += term(to_float(runs[row][load].element[i]));
+      for (int n = 0; n < kRows * kCount; ++n) {
+        sums[n % kRows] += term(n % kRows, to_float(runs[n % kRows][load].element[n / kRows]));
       }
-      return share.average(sum, turn);
-    };
-    mean[row] = args.center ? average([](float v) { return v; }, 0) : 0;
-    const float variance = average([&](float v) { return (v - mean[row]) * (v - mean[row]); }, 1);
-    factor[row] = fast_rsqrt(variance + args.eps);
-  }
+    }
+    share.average(sums, turn);
+  };
+  float mean[kRows] = {}, factor[kRows] = {};
+  if (args.center) average(mean, 0, [](int, float x) { return x; });
+  average(factor, 1, [&](int row, float x) { return (x - mean[row]) * (x - mean[row]); });
+#pragma unroll
+  for (float& variance : factor) variance = fast_rsqrt(variance + args.eps);
 
 #pragma unroll
   for (int load = 0; load < kLoads; ++load) {
@@ -61,7 +62,8 @@ struct NormKernel {
 
 void launch_norm(const plan::NormPlan& plan, Dtype dtype, const NormForwardArguments& args,
                  Stream stream) {
-  launch_dealt<NormKernel>(plan, dtype, Dealt(args, plan, plan::divide_up(args.rows, plan.block_rows())), stream);
+  launch_dealt<NormKernel>(
+      plan, dtype, Dealt(args, plan, plan::divide_up(args.rows, plan.block_rows())), stream);
 }
 
 }  // namespace voltur

@@ -23,8 +23,9 @@ struct NormForwardArguments : NormArguments {
 
 struct NormBackwardArguments : NormArguments {
   Grouped<const void*> cotangent;
-  float *scale_sums, *offset_sums;  // [block, width]
+  float *scale_sums, *offset_sums;  // [group, partial_sums, width]
   int64_t groups;
+  int partial_sums;
 };
 
 void launch_norm(const plan::NormPlan&, Dtype, const NormForwardArguments&, Stream);

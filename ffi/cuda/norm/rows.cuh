@@ -21,17 +21,6 @@ struct Dealt : Arguments {
         inverse_width(1.0f / args.width) {}
 };
 
-// Sums over the threads of a row. `scratch` has a float per warp, and is in use until the next sum.
-VOLTUR_DEVICE float sum_over_row(float value, uint32_t row_threads, uint32_t scratch) {
-  value = sum_over_lanes(value, row_threads);
-  if (row_threads <= kWarpSize) return value;
-  const uint32_t warp = thread_index() / kWarpSize, row_warps = row_threads / kWarpSize;
-  if (lane_index() == 0) shared_store(scratch + 4 * warp, value);
-  sync_block();
-  const uint32_t other = (warp & ~(row_warps - 1)) + (lane_index() & (row_warps - 1));
-  return sum_over_lanes(shared_load<float>(scratch + 4 * other), row_warps);
-}
-
 // Calls apply(index, parameter) for kCount consecutive float32 parameters, if there are any.
 template <int kCount, class Apply>
 VOLTUR_DEVICE void with_parameters(const float* parameters, int64_t first, Apply apply) {
@@ -63,12 +52,17 @@ class RowShare {
         rows_left_(static_cast<int>(std::min<int64_t>(args.rows - first_row_, 1 << 20))),
         first_column_((unhoisted(thread_index()) & (row_threads_ - 1)) * kCount) {}
 
-  VOLTUR_DEVICE int column(int load) const { return first_column_ + load * int(row_threads_) * kCount; }
+  VOLTUR_DEVICE int column(int load) const {
+    return first_column_ + load * int(row_threads_) * kCount;
+  }
   VOLTUR_DEVICE bool has(int load) const { return column(load) < width_; }
-  VOLTUR_DEVICE bool holds(int row, int load) const { return row * slots_ < rows_left_ && has(load); }
+  VOLTUR_DEVICE bool holds(int row, int load) const {
+    return row * slots_ < rows_left_ && has(load);
+  }
 
   // Zeros where the thread holds nothing.
-  VOLTUR_DEVICE Run read(const Grouped<const void*>& array, uint32_t group, int row, int load) const {
+  VOLTUR_DEVICE Run read(const Grouped<const void*>& array, uint32_t group, int row,
+                         int load) const {
     const T* rows = static_cast<const T*>(array.data) + group * array.group_stride;
     return holds(row, load) ? global_load<Run>(at(rows, row, load)) : Run{};
   }
@@ -87,9 +81,27 @@ class RowShare {
                             [&](int i, float value) { scale[i] = value; });
   }
 
-  // The row's mean from each thread's sum. Consecutive calls must differ in `turn`.
-  VOLTUR_DEVICE float average(float sum, int turn) const {
-    return sum_over_row(sum, row_threads_, turn * plan::kNormScratchBytes) * inverse_width_;
+  // Turns each thread's sums into its rows' means. Consecutive calls must differ in `turn`, 0 or 1.
+  template <int kSums>
+  VOLTUR_DEVICE void average(float (&sums)[kSums], int turn) const {
+    sum_over_lanes(sums, row_threads_);
+    if (kRows == 1 && row_threads_ > kWarpSize) {
+      const uint32_t warp = thread_index() / kWarpSize, row_warps = row_threads_ / kWarpSize;
+      const uint32_t other = (warp & ~(row_warps - 1)) + (lane_index() & (row_warps - 1));
+      const auto entry = [&](int i, uint32_t of) {
+        return (2 * i + turn) * plan::kNormScratchBytes + 4 * of;
+      };
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) {
+        if (lane_index() == 0) shared_store(entry(i, warp), sums[i]);
+      }
+      sync_block();
+#pragma unroll
+      for (int i = 0; i < kSums; ++i) sums[i] = shared_load<float>(entry(i, other));
+      sum_over_lanes(sums, row_warps);
+    }
+#pragma unroll
+    for (float& sum : sums) sum *= inverse_width_;
   }
 
  private:

@@ -5,6 +5,7 @@
 // are rows of the output.
 #pragma once
 
+#include "cuda/common/rescale.cuh"
 #include "cuda/common/tile_copy.cuh"
 #include "cuda/projection/projection.h"
 
@@ -32,6 +33,8 @@ class ProductBlock {
   using Stored = typename Config::Stored;
   using Element = TensorElement<Stored>;
   static constexpr bool kRescaled = !std::is_same_v<Stored, Element>;
+  // Whole rows of x lie in a tile, so they can come as they are stored.
+  static constexpr bool kRescalesRows = kRescaled && kTiles.stationary && kTiles.results == 1;
   static constexpr int kResults = kTiles.results;
   static constexpr int kMatrices = kTiles.matrices;
   static constexpr int kThreads = kTiles.threads();
@@ -72,7 +75,8 @@ class ProductBlock {
     group_ = index;
 #pragma unroll
     for (int m = 0; m < (kRescaled ? kMatrices : 0); ++m) {
-      units_[m] = global_load<float>(args.matrix_units.data + group_ * args.matrix_units.group_stride + m);
+      units_[m] =
+          global_load<float>(args.matrix_units.data + group_ * args.matrix_units.group_stride + m);
     }
     // The loops have a barrier between this and start().
     const int channel = std::min<int>(channel_ + thread_index(), args.channels - 1);
@@ -113,7 +117,7 @@ class ProductBlock {
     row += thread_index();
     if (thread_index() >= kRows || row >= args_.rows) return {};
     return {fetch_any(factors.data, group_ * factors.group_stride + row),
-            kRescaled && units.data != nullptr
+            kRescaled && !kRescalesRows && units.data != nullptr
                 ? global_load<float>(units.data + group_ * units.group_stride + row)
                 : 1};
   }
@@ -121,7 +125,20 @@ class ProductBlock {
     if (thread_index() >= kRows) return;
     const uint32_t entry = factor_entry(stage, thread_index());
     shared_store(entry, decode_any(args_.row_factors.data, factors.bits, 1));
-    if (kRescaled) shared_store(entry + 4, factors.unit);
+    if (kRescaled && !kRescalesRows) shared_store(entry + 4, factors.unit);
+  }
+
+  // Each thread converts the chunks of x that it has just landed.
+  static VOLTUR_DEVICE void rescale_rows(uint32_t stage) {
+    using Grid = ChunkGrid<XTile, kThreads>;
+    Grid::for_each(x_tile(stage), [&](int, int row, uint32_t offset) {
+      const Chunk chunk = shared_load<Chunk>(offset);
+      const float peak =
+          peak_above(max_over_lanes<Grid::kRowChunks>(largest_finite<BFloat>(chunk, 0)));
+      shared_store(offset, rescaled(chunk, peak));
+      if (Grid::column() == 0)
+        shared_store(factor_entry(stage, Grid::row() + row) + 4, peak / kHalfPeak);
+    });
   }
 
   VOLTUR_DEVICE Weights load_weights(uint32_t stage, int depth) const {
@@ -147,8 +164,8 @@ class ProductBlock {
       for (int n = 0; n < kMatrices * kChannelPatches; ++n) {
         const int m = n / kChannelPatches, c = n % kChannelPatches;
         const PatchOperand& channels = weights.patch[m][c];
-        multiply_patches<Element, kChannelMajor>(sums.patch[m][r][c], kChannelMajor ? channels : rows,
-                                        kChannelMajor ? rows : channels);
+        multiply_patches<Element, kChannelMajor>(
+            sums.patch[m][r][c], kChannelMajor ? channels : rows, kChannelMajor ? rows : channels);
       }
     }
   }
@@ -190,13 +207,16 @@ class ProductBlock {
   VOLTUR_DEVICE void put(const Sums& sums) const {
 #pragma unroll
     for (int n = 0; n < kResults * kRowPatches * kChannelPatches; ++n) {
-      const int m = n % kResults, r = n / kResults / kChannelPatches, c = n / kResults % kChannelPatches;
+      const int m = n % kResults, r = n / kResults / kChannelPatches,
+                c = n / kResults % kChannelPatches;
       const Patch& patch = sums.patch[m][r][c];
       const ResultTile tile = result_tile(m);
       if constexpr (kChannelMajor) {
-        layout_.store<Stored>(patch, tile.from_row(warp_channel_ + c * kPatch), sums.row, r * kPatch);
+        layout_.store<Stored>(patch, tile.from_row(warp_channel_ + c * kPatch), sums.row,
+                              r * kPatch);
       } else {
-        layout_.store<Stored>(patch, tile.from_row(sums.row + r * kPatch), warp_channel_, c * kPatch);
+        layout_.store<Stored>(patch, tile.from_row(sums.row + r * kPatch), warp_channel_,
+                              c * kPatch);
       }
     }
   }
@@ -212,7 +232,8 @@ class ProductBlock {
     const int end = std::min(channel_ + kChannels, args_.channels);
 #pragma unroll 1
     for (int first = channel_ < width ? 0 : width; first < end; first += width) {
-      Half* part = (first == 0 ? results.parts[0] : results.parts[1]) + int64_t{group_} * rows * width;
+      Half* part =
+          (first == 0 ? results.parts[0] : results.parts[1]) + int64_t{group_} * rows * width;
       const int skip = first - channel_;
       const Matrix<Half> target = kChannelMajor
                                       ? Matrix<Half>{part, rows, width, rows}.from(-skip, row)

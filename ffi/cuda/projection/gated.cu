@@ -32,7 +32,8 @@ gated_kernel(const GatedForwardArguments args) {
 void launch_gated(const plan::ProjectionPlan& plan, bool channel_major,
                   const GatedForwardArguments& args, Stream stream) {
   const auto kernel = gated_instance<false>(plan, args.dtype, [&](auto config) {
-    return channel_major ? gated_kernel<decltype(config), true> : gated_kernel<decltype(config), false>;
+    return channel_major ? gated_kernel<decltype(config), true>
+                         : gated_kernel<decltype(config), false>;
   });
   launch(kernel, plan.launch, stream, args);
 }

@@ -42,7 +42,8 @@ VOLTUR_DEVICE void with_activation(Activation activation, Use use) {
 
 template <bool kStationary, bool kBackward, class StoredType>
 struct PlannedGated {
-  static constexpr plan::ProjectionTiles kTiles = plan::gated_tiles(kArchitecture, kStationary, kBackward);
+  static constexpr plan::ProjectionTiles kTiles =
+      plan::gated_tiles(kArchitecture, kStationary, kBackward);
   using Stored = StoredType;
 };
 

@@ -1,4 +1,5 @@
-// The gradients of the gated projection's two products, which are computed again, and of its biases.
+// The gradients of the gated projection's two products, which are computed again, and of its
+// biases.
 //
 // The sums become the result's slopes along each product. These meet the cotangent on their way
 // out, where both are read in whole rows and a thread keeps to the same eight channels.
@@ -65,16 +66,19 @@ class GatedBackwardEpilogue {
   VOLTUR_DEVICE void store_bias_sums() const {
     if (args_.bias_sums == nullptr) return;
     constexpr int kColumns = 2 * Block::kChannels;
-    static_assert(kColumns == Block::kThreads && Grid::kPassRows * kColumns * 4 <= 2 * Block::XTile::kBytes);
+    static_assert(kColumns == Block::kThreads &&
+                  Grid::kPassRows * kColumns * 4 <= 2 * Block::XTile::kBytes);
 #pragma unroll
     for (int n = 0; n < 2 * kChunkHalves; ++n) {
       const int m = n / kChunkHalves, i = n % kChunkHalves;
-      shared_store(4 * (Grid::row() * kColumns + m * Block::kChannels + Grid::column() + i), bias_sums_[m][i]);
+      shared_store(4 * (Grid::row() * kColumns + m * Block::kChannels + Grid::column() + i),
+                   bias_sums_[m][i]);
     }
     sync_block();
     float sum = 0;
 #pragma unroll
-    for (int row = 0; row < Grid::kPassRows; ++row) sum += shared_load<float>(4 * (row * kColumns + thread_index()));
+    for (int row = 0; row < Grid::kPassRows; ++row)
+      sum += shared_load<float>(4 * (row * kColumns + thread_index()));
     const int m = thread_index() / Block::kChannels;
     const int channel = block_.first_channel() + thread_index() % Block::kChannels;
     if (channel >= width()) return;
@@ -92,7 +96,8 @@ class GatedBackwardEpilogue {
   // This thread's chunks of the tile at `row`, in the first of `matrices` that lie side by side.
   template <class T>
   VOLTUR_DEVICE Matrix<T> share(T* data, int matrices, int row) const {
-    return Grid::share(Matrix<T>{data, matrices * width(), args_.product.rows, width()}.from(row, block_.first_channel()));
+    return Grid::share(Matrix<T>{data, matrices * width(), args_.product.rows, width()}.from(
+        row, block_.first_channel()));
   }
 
   const Block& block_;

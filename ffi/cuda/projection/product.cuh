@@ -76,6 +76,7 @@ VOLTUR_DEVICE void stationary_product(const Block& block, Epilogue& epilogue) {
 #pragma unroll 1
   for (; row < rows; row += row_step, stage ^= 1) {
     x_copy.land(Block::x_tile(stage));
+    if constexpr (Block::kRescalesRows) Block::rescale_rows(stage);
     block.land_factor(factor, stage);
     sync_transfers();
     if (row + row_step < rows) {

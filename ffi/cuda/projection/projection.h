@@ -39,13 +39,15 @@ struct GatedForwardArguments : GatedArguments {
 // Channels are padded as the weights' are.
 struct GatedBackwardArguments : GatedArguments {
   Grouped<const Half*> cotangent;
-  Grouped<const float*> gradient_scales;  // one per matrix, to bring bfloat16's range into float16's
-  Half* gradients;   // of the two products: [group, rows, matrix, channels]
-  float* bias_sums;  // [group, partial_sums, matrix, channels], or null
+  Grouped<const float*>
+      gradient_scales;  // one per matrix, to bring bfloat16's range into float16's
+  Half* gradients;      // of the two products: [group, rows, matrix, channels]
+  float* bias_sums;     // [group, partial_sums, matrix, channels], or null
   int partial_sums;
 };
 
-void launch_gated(const plan::ProjectionPlan&, bool channel_major, const GatedForwardArguments&, Stream);
+void launch_gated(const plan::ProjectionPlan&, bool channel_major, const GatedForwardArguments&,
+                  Stream);
 void launch_gated_backward(const plan::ProjectionPlan&, const GatedBackwardArguments&, Stream);
 
 }  // namespace voltur

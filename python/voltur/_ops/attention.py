@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from voltur import _call, _plan
@@ -58,7 +59,7 @@ def _lengths(name: str, value: Any, batch: tuple[int, ...], most: int) -> jax.Ar
     if batch or lengths.shape != (1,):  # which jax.nn takes for unbatched arrays
         checks.shaped(name, lengths, batch)
     if lengths.dtype != jnp.int32:
-        lengths = jnp.clip(lengths, 0, min(most, jnp.iinfo(lengths.dtype).max)).astype(jnp.int32)
+        lengths = jnp.clip(lengths, 0, min(most, np.iinfo(lengths.dtype).max)).astype(jnp.int32)
     return lengths.reshape(*batch, 1, 1, 1)
 
 
@@ -67,10 +68,12 @@ def _band(is_causal: bool, window: Any) -> tuple[int, int]:
     limit = _plan.MAX_AXIS
     sides = (limit, limit) if window is None else window
     try:
-        before, after = map(operator.index, sides if isinstance(sides, tuple | list) else [sides] * 2)
+        before, after = map(
+            operator.index, sides if isinstance(sides, tuple | list) else [sides] * 2
+        )
     except (TypeError, ValueError):
         raise TypeError(
-            f"local_window_size is {window!r}; expected an int or a pair of ints, known at trace time"
+            f"local_window_size is {window!r}; expected one or two ints known at trace time"
         ) from None
     return max(-limit, min(before, limit)), max(-limit, min(after, 0 if is_causal else limit))
 

@@ -15,7 +15,7 @@ from voltur._loader import Library
 from voltur._ops import checks
 from voltur._sharding import Axes
 
-HALF_PEAK = 2.0**15  # see ffi/cuda/attention/rescale.cuh
+HALF_PEAK = 2.0**15  # see ffi/cuda/common/rescale.cuh
 WEIGHT_SHIFT = 14  # the backward pass holds weights times 2^14, so that small ones survive float16
 
 
@@ -97,7 +97,7 @@ class Attention:
         return [vectors] * 3 + [table] * 5, [vectors, table][: 1 + self.statistics]
 
     def _stored_bias_keys(self, x: Operands) -> int | None:
-        """The row length at which the bias goes to the kernel, if it is a matrix of query's dtype."""
+        """The bias's row length in the kernel, if it is a matrix of query's dtype."""
         scores = (self.sizes(x.query)[1], self.sizes(x.key)[1])
         if x.bias is None or x.bias.dtype != x.query.dtype or x.bias.shape[2:] != scores:
             return None
@@ -135,9 +135,14 @@ class Attention:
             sinks=None if x.sinks is None else x.sinks.astype(jnp.float32),
         )
 
-    def _call(self, library: Library, handler: str, x: Operands, more: Arrays, results: Arrays) -> Arrays:
+    def _call(
+        self, library: Library, handler: str, x: Operands, more: Arrays, results: Arrays
+    ) -> Arrays:
         return call_handler(
-            library, handler, (*x[:7], *more), results,
+            library,
+            handler,
+            (*x[:7], *more),
+            results,
             scale=self.scale,
             heads_first=self.heads_first,
             soft_cap=self.soft_cap,
@@ -149,8 +154,13 @@ class Attention:
         """The peak of each key head, and the array as this library's tensor cores take it."""
         convert = checks.is_rescaled(array, library)
         peaks, halves = call_handler(
-            library, "attention_rescale", (array, lengths),
-            (((len(array), key_heads, 1, 1), "float32"), (array.shape, "float16") if convert else None),
+            library,
+            "attention_rescale",
+            (array, lengths),
+            (
+                ((len(array), key_heads, 1, 1), "float32"),
+                (array.shape, "float16") if convert else None,
+            ),
             heads_first=self.heads_first,
         )
         return peaks, halves if convert else array
@@ -164,7 +174,10 @@ class Attention:
             value_peaks, value = self._rescale(library, x.value, x.key_lengths, key_heads)
             x = x._replace(key=key, value=value)
         output, statistics = self._call(
-            library, "attention", x, (x.sinks, key_peaks, value_peaks),
+            library,
+            "attention",
+            x,
+            (x.sinks, key_peaks, value_peaks),
             (
                 ((*x.query.shape[:-1], value_dim), x.query.dtype),
                 ((len(x.query), heads, queries, 2), "float32") if self.statistics else None,
@@ -238,7 +251,9 @@ class Attention:
         if want.bias and given.bias.shape[3] == 1:
             gradients[3] = _sum_like(together, given.bias)
         elif want.bias:
-            splits = self._problem(given).bias_gradient_splits(*(n > 1 for n in x.bias.shape[:3]))
+            splits = self._problem(given).bias_gradient_splits(
+                library.sm, *(n > 1 for n in x.bias.shape[:3])
+            )
             kind = ((splits, *given.bias.shape), given.bias.dtype if splits == 1 else "float32")
             (sums,) = self._call(library, "attention_bias_gradient", x, more, (kind,))
             gradients[3] = sums.sum(0).astype(given.bias.dtype)

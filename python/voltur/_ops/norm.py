@@ -53,7 +53,10 @@ class Norm:
         x, scale, offset = operands
         rows = x.reshape(-1, x.shape[-1])
         (output,) = call_handler(
-            library, "norm", (rows, _wide(scale), _wide(offset)), ((rows.shape, x.dtype),),
+            library,
+            "norm",
+            (rows, _wide(scale), _wide(offset)),
+            ((rows.shape, x.dtype),),
             eps=self.eps,
             center=self.center,
         )
@@ -72,14 +75,19 @@ class Norm:
         partial_sums = (self.plan(operands, library.sm, True)[0].blocks, x.shape[-1]), "float32"
         kinds = ((rows.shape, x.dtype), partial_sums, partial_sums)
         gradient, *sums = call_handler(
-            library, "norm_backward", (rows, _wide(scale), cotangents[0].reshape(rows.shape)),
+            library,
+            "norm_backward",
+            (rows, _wide(scale), cotangents[0].reshape(rows.shape)),
             tuple(kind if want else None for kind, want in zip(kinds, wanted, strict=True)),
             eps=self.eps,
             center=self.center,
         )
         return (
             None if gradient is None else gradient.reshape(x.shape),
-            *(None if s is None else s.sum(0).astype(p.dtype) for s, p in zip(sums, operands[1:], strict=True)),
+            *(
+                None if s is None else s.sum(0).astype(p.dtype)
+                for s, p in zip(sums, operands[1:], strict=True)
+            ),
         )
 
 

@@ -63,7 +63,10 @@ class GatedProjection:
 
     def _call(self, library: Library, handler: str, operands: Arrays, results: Arrays) -> Arrays:
         return call_handler(
-            library, handler, operands, results,
+            library,
+            handler,
+            operands,
+            results,
             activation=list(ACTIVATIONS).index(self.activation),
             channel_major=self.channel_major,
         )
@@ -73,7 +76,8 @@ class GatedProjection:
         x, wp, bp, wg, bg, mask = _stored(operands)
         row_units = weight_units = None
         if checks.is_rescaled(x, library):
-            x, row_units = rescale.to_halves(x, axis=1)
+            if not _plan.rescales_rows(x.shape[1]):
+                x, row_units = rescale.to_halves(x, axis=1)
             (wp, p_unit), (wg, g_unit) = rescale.to_halves(wp), rescale.to_halves(wg)
             weight_units = jnp.stack([p_unit, g_unit])
 
@@ -81,7 +85,9 @@ class GatedProjection:
             return (width, *rows) if self.channel_major else (*rows, width)
 
         parts = self._call(
-            library, "gated_dual_proj", (x, wp, bp, wg, bg, mask, row_units, weight_units),
+            library,
+            "gated_dual_proj",
+            (x, wp, bp, wg, bg, mask, row_units, weight_units),
             ((shape(len(x)), given.dtype),) * self.parts,
         )
         return tuple(part.reshape(shape(*given.shape[:-1])) for part in parts)
@@ -97,7 +103,7 @@ class GatedProjection:
         cotangent = jnp.concatenate(
             [jnp.moveaxis(y, 0, -1) if self.channel_major else y for y in cotangents], -1
         )
-        gradients = [*self._through_products(library, operands, cotangent, wanted), None]
+        gradients: list[Any] = [*self._through_products(library, operands, cotangent, wanted), None]
         if wanted[5]:
             plain = dataclasses.replace(self, parts=1, channel_major=False)
             (unmasked,) = plain.forward(library, (*operands[:5], None))
@@ -120,21 +126,26 @@ class GatedProjection:
         x_unit = weight_unit = gradient_units = jnp.float32(1)
         weights = jnp.concatenate([wp, wg], 1)
         if rescaled := checks.is_rescaled(x, library):
-            scales = 1 / rescale.unit(_gradient_bounds((x, wp, bp, wg, bg, mask), cotangent, self.activation))
+            scales = 1 / rescale.unit(
+                _gradient_bounds((x, wp, bp, wg, bg, mask), cotangent, self.activation)
+            )
             gradient_units = jnp.repeat(1 / scales, width)
             weights, weight_unit = rescale.to_halves(weights * gradient_units)
             (x, x_unit), (wp, p_unit), (wg, g_unit) = map(rescale.to_halves, (x, wp, wg))
             units = x_unit * jnp.stack([p_unit, g_unit])
         partial_sums = _plan.gated_partial_sums(library.sm, rows, depth, width)
         products, sums = self._call(
-            library, "gated_dual_proj_backward",
+            library,
+            "gated_dual_proj_backward",
             (x, wp, bp, wg, bg, mask, None, units, cotangent, scales),
             (
                 ((rows, 2 * width), x.dtype),
                 ((partial_sums, 2 * width), "float32") if wanted[2] or wanted[4] else None,
             ),
         )
-        dx = jnp.einsum("rc,dc->rd", products, weights, preferred_element_type="float32" if rescaled else None)
+        dx = jnp.einsum(
+            "rc,dc->rd", products, weights, preferred_element_type="float32" if rescaled else None
+        )
         dw = jnp.einsum("rd,rc->dc", x, products, preferred_element_type="float32")
         dwp, dwg = (y[:, :channels] for y in jnp.split(dw * x_unit * gradient_units, 2, 1))
         dbp, dbg = (None, None) if sums is None else sums.sum(0).reshape(2, width)[:, :channels]
@@ -152,11 +163,16 @@ def _gradient_bounds(operands: Arrays, cotangent: jax.Array, activation: str) ->
     """On the gradients of the two products. No activation is steeper than 2, or above its input."""
     x, wp, bp, wg, bg, mask = operands
     p, g = (
-        rescale.peak(x) * rescale.peak(jnp.abs(w).sum(0, "float32")) + (0 if b is None else rescale.peak(b))
+        rescale.peak(x) * rescale.peak(jnp.abs(w).sum(0, "float32"))
+        + (0 if b is None else rescale.peak(b))
         for w, b in ((wp, bp), (wg, bg))
     )
     gate = jnp.ones_like(g) if activation == "sigmoid" else g
-    return jnp.stack([gate, 2 * p]) * rescale.peak(cotangent) * (1 if mask is None else rescale.peak(mask))
+    return (
+        jnp.stack([gate, 2 * p])
+        * rescale.peak(cotangent)
+        * (1 if mask is None else rescale.peak(mask))
+    )
 
 
 def gated_dual_proj(

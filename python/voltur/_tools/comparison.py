@@ -25,7 +25,9 @@ class Sample:
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        return inspect.signature(getattr(voltur, self.op)).bind(*self.args, **self.options).arguments
+        return (
+            inspect.signature(getattr(voltur, self.op)).bind(*self.args, **self.options).arguments
+        )
 
     @property
     def arrays(self) -> dict[str, Any]:

@@ -112,12 +112,17 @@ def _rms_norm(x: Any, scale: Any = None, *, eps: float = 1e-6) -> tuple[Any, Pul
     def pull_back(cotangent: Any) -> dict[str, Wide]:
         d_normal = wide(cotangent) * factor
         along = np.mean(d_normal * normal, axis=-1, keepdims=True)
-        return {"x": (d_normal - normal * along) / size, "scale": _sum_like(wide(cotangent) * normal, scale)}
+        return {
+            "x": (d_normal - normal * along) / size,
+            "scale": _sum_like(wide(cotangent) * normal, scale),
+        }
 
     return normal * factor, pull_back
 
 
-def _layer_norm(x: Any, scale: Any = None, offset: Any = None, *, eps: float = 1e-5) -> tuple[Any, Pullback]:
+def _layer_norm(
+    x: Any, scale: Any = None, offset: Any = None, *, eps: float = 1e-5
+) -> tuple[Any, Pullback]:
     def centred(y: Any) -> Any:
         return wide(y) - wide(y).mean(axis=-1, keepdims=True)
 
@@ -125,7 +130,10 @@ def _layer_norm(x: Any, scale: Any = None, offset: Any = None, *, eps: float = 1
 
     def pull_back(cotangent: Any) -> dict[str, Wide]:
         gradients = inner(cotangent)
-        return gradients | {"x": centred(gradients["x"]), "offset": _sum_like(wide(cotangent), offset)}
+        return gradients | {
+            "x": centred(gradients["x"]),
+            "offset": _sum_like(wide(cotangent), offset),
+        }
 
     return y if offset is None else y + wide(offset), pull_back
 
@@ -159,7 +167,11 @@ def _gated_dual_proj(
 
     def pull_back(cotangent: Any) -> dict[str, Wide]:
         dy = np.concatenate(
-            [np.moveaxis(wide(y), 0, -1) if channel_major else wide(y) for y in (cotangent if split else [cotangent])], -1
+            [
+                np.moveaxis(wide(y), 0, -1) if channel_major else wide(y)
+                for y in (cotangent if split else [cotangent])
+            ],
+            -1,
         )
         dp, dg, rows = dy * factor * gate, dy * factor * p * slope, tuple(range(dy.ndim - 1))
         return {

@@ -1,4 +1,4 @@
-"""Small calls that between them reach every kernel and path, for `voltur check` and `voltur doctor`."""
+"""Small calls that between them reach every kernel, for `voltur check` and `voltur doctor`."""
 
 from typing import Any
 
@@ -16,7 +16,9 @@ def samples() -> dict[str, Sample]:
     def normal(*shape: int, dtype: str = "float16", times: float = 1) -> Any:
         return (times * rng.standard_normal(shape)).astype(jnp.dtype(dtype))
 
-    def attention(label: str, lengths: tuple[int, int], dim: int, dtype: str, bias: str | None, **options: Any) -> None:
+    def attention(
+        label: str, lengths: tuple[int, int], dim: int, dtype: str, bias: str | None, **options: Any
+    ) -> None:
         queries, keys = lengths
         args = (
             normal(3, queries, 2, dim, dtype=dtype),

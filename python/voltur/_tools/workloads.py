@@ -1,4 +1,4 @@
-"""The benchmark's shapes, from AlphaFold2 and a transformer, each with the peers that can run it."""
+"""The benchmark's shapes, from AlphaFold2 and a transformer, with the peers that can run them."""
 
 import functools
 import importlib
@@ -52,7 +52,9 @@ def _with_backward(problem: Problem, count: int, work: float) -> Problem:
     return problem
 
 
-def _error_of(op: str, pick: Callable[[Any], Any], backward: bool, *args: Any, **options: Any) -> Callable[[Any], float]:
+def _error_of(
+    op: str, pick: Callable[[Any], Any], backward: bool, *args: Any, **options: Any
+) -> Callable[[Any], float]:
     """Of the part of the result that these arguments give, or of the first argument's gradient."""
 
     @functools.cache
@@ -60,7 +62,9 @@ def _error_of(op: str, pick: Callable[[Any], Any], backward: bool, *args: Any, *
         result, pull_back = oracle.vjp(op, *args, **options)
         return next(iter(pull_back(2 * result).values())) if backward else result
 
-    return lambda output: oracle.relative_error(pick(output[1][0] if backward else output), expected())
+    return lambda output: oracle.relative_error(
+        pick(output[1][0] if backward else output), expected()
+    )
 
 
 def _colabfold(selector: str, dtype: Any, *arguments: Any) -> tuple[str, Any]:
@@ -77,7 +81,14 @@ def _colabfold(selector: str, dtype: Any, *arguments: Any) -> tuple[str, Any]:
 
 
 def attention(
-    batch: int, heads: int, length: int, dim: int, *, biased: bool = True, dtype: str = "float16", backward: bool = False
+    batch: int,
+    heads: int,
+    length: int,
+    dim: int,
+    *,
+    biased: bool = True,
+    dtype: str = "float16",
+    backward: bool = False,
 ) -> Problem:
     q, k, v = (_normal(seed, batch, heads, length, dim, dtype=dtype) for seed in range(3))
     bias = _normal(3, heads, length, length, dtype=dtype) if biased else None
@@ -114,7 +125,9 @@ def attention(
 def causal_attention(
     batch: int, heads: int, length: int, dim: int, *, dtype: str = "float16", backward: bool = False
 ) -> Problem:
-    q, k, v = args = tuple(_normal(seed, batch, length, heads, dim, dtype=dtype) for seed in range(3))
+    q, k, v = args = tuple(
+        _normal(seed, batch, length, heads, dim, dtype=dtype) for seed in range(3)
+    )
     theirs = partial(jax.nn.dot_product_attention, is_causal=True)
     peers: dict[str, list[Call]] = {"XLA": [(theirs, args)]}
     if (voltur.compute_capability() or 0) >= 80:
@@ -131,7 +144,9 @@ def causal_attention(
 def layer_norm(rows: int, width: int, *, dtype: str = "float16") -> Problem:
     x = _normal(0, rows, width, dtype=dtype)
     args = (x, *_normal(1, 2, width, dtype=jnp.float32))
-    peers: dict[str, list[Call]] = {"XLA": [(partial(voltur.layer_norm, implementation="xla"), args)]}
+    peers: dict[str, list[Call]] = {
+        "XLA": [(partial(voltur.layer_norm, implementation="xla"), args)]
+    }
     name, kernel = _colabfold("layer_norm", dtype)
     if kernel is not None:
         peers[name] = [(partial(kernel, eps=1e-5), args)]
@@ -145,20 +160,33 @@ def layer_norm_backward(rows: int, width: int) -> Problem:
     parameters = tuple(_normal(1, 2, width, dtype=jnp.float32))
 
     def gradients(cotangent: Any, *args: Any, implementation: str) -> Any:
-        return jax.vjp(partial(voltur.layer_norm, implementation=implementation), *args)[1](cotangent)
+        return jax.vjp(partial(voltur.layer_norm, implementation=implementation), *args)[1](
+            cotangent
+        )
 
     def error(output: Any) -> float:
         pull_back = oracle.vjp("layer_norm", x[-999:], *parameters)[1]
         return oracle.relative_error(output[0][-999:], pull_back(cotangent[-999:])["x"])
 
     args = (cotangent, x, *parameters)
-    return Problem(gradients, args, {"XLA": [(partial(gradients, implementation="xla"), args)]}, 0, error)
+    return Problem(
+        gradients, args, {"XLA": [(partial(gradients, implementation="xla"), args)]}, 0, error
+    )
 
 
 def gated_dual_proj(
-    rows: int, depth: int, channels: int, *, for_triangle: bool = False, dtype: str = "float16", backward: bool = False
+    rows: int,
+    depth: int,
+    channels: int,
+    *,
+    for_triangle: bool = False,
+    dtype: str = "float16",
+    backward: bool = False,
 ) -> Problem:
-    x, mask = _normal(0, rows, depth, dtype=dtype), (_normal(1, rows, dtype=dtype) > -1).astype(dtype)
+    x, mask = (
+        _normal(0, rows, depth, dtype=dtype),
+        (_normal(1, rows, dtype=dtype) > -1).astype(dtype),
+    )
     wp, wg = _normal(2, 2, depth, channels, dtype=dtype) / math.sqrt(depth)
     bp, bg = _normal(3, 2, channels, dtype=dtype)
     args = (x, wp, bp, wg, bg, mask)
@@ -174,7 +202,9 @@ def gated_dual_proj(
         peers[name] = [(partial(kernel, **options), args)]
 
     def tail(y: Any) -> Any:
-        return jnp.concatenate([part[:, -999:] for part in y]).T if isinstance(y, tuple) else y[-999:]
+        return (
+            jnp.concatenate([part[:, -999:] for part in y]).T if isinstance(y, tuple) else y[-999:]
+        )
 
     error = _error_of("gated_dual_proj", tail, backward, x[-999:], *args[1:5], mask[-999:])
     ours = partial(voltur.gated_dual_proj, split=for_triangle, channel_major=for_triangle)

@@ -41,12 +41,6 @@ struct Operand {
   uint32_t pair[kDepth / 2];
 };
 
-// A wide tile has many swizzled addresses, and its kernel no registers to keep them in.
-template <class Tile>
-VOLTUR_DEVICE uint32_t lane_for() {
-  return (Tile::kColumns > 64 ? unhoisted(thread_index()) : thread_index()) % kWarpSize;
-}
-
 VOLTUR_DEVICE float row_max(float value) { return fmaxf(value, shuffle_xor(value, 2)); }
 VOLTUR_DEVICE float row_sum(float value) { return value + shuffle_xor(value, 2); }
 
@@ -77,8 +71,9 @@ VOLTUR_DEVICE auto load_scores(const Tile& tile, uint32_t row, int first_column)
       if constexpr (kTransposed) {
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
-          const uint32_t bits = shared_load<uint16_t>(tile.at(
-              Result::first_column(), row + Result::first_row(), first_column + 2 * j + e, Result::row(i)));
+          const uint32_t bits =
+              shared_load<uint16_t>(tile.at(Result::first_column(), row + Result::first_row(),
+                                            first_column + 2 * j + e, Result::row(i)));
           run.word[e / 2] |= bits << e % 2 * 16;
         }
       } else {

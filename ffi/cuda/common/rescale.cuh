@@ -19,9 +19,11 @@ VOLTUR_DEVICE float largest_finite(const Chunk& chunk, float largest) {
   return largest;
 }
 
-VOLTUR_DEVICE float max_over_warp(float value) {
+// Over aligned groups of kLanes lanes.
+template <int kLanes = kWarpSize>
+VOLTUR_DEVICE float max_over_lanes(float value) {
 #pragma unroll
-  for (int lanes = 1; lanes < kWarpSize; lanes *= 2) value = fmaxf(value, shuffle_xor(value, lanes));
+  for (int lanes = 1; lanes < kLanes; lanes *= 2) value = fmaxf(value, shuffle_xor(value, lanes));
   return value;
 }
 
@@ -51,8 +53,9 @@ VOLTUR_DEVICE float rescale_tile(const Tile& tile) {
     }
   };
   float largest = 0;
-  for_each_chunk([&](uint32_t at) { largest = largest_finite<BFloat>(shared_load<Chunk>(at), largest); });
-  const float peak = peak_above(max_over_warp(largest));
+  for_each_chunk(
+      [&](uint32_t at) { largest = largest_finite<BFloat>(shared_load<Chunk>(at), largest); });
+  const float peak = peak_above(max_over_lanes(largest));
   for_each_chunk([&](uint32_t at) { shared_store(at, rescaled(shared_load<Chunk>(at), peak)); });
   sync_warp();
   return peak;

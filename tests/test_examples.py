@@ -1,0 +1,21 @@
+import json
+import runpy
+
+from support import ROOT
+from voltur._tools import cli
+
+
+def test_a_transformer_trains_as_on_xla(kernels, capsys):
+    example = runpy.run_path(ROOT / "examples/train_transformer.py")
+    assert example["main"](["--implementation", kernels.name, "--steps", "30"]) == 0
+    first, *_, last = (
+        float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[1:-1]
+    )
+    assert last < 0.7 * first
+
+
+def test_the_notebook_runs_commands_that_exist():
+    cells = json.loads((ROOT / "examples/colab_t4.ipynb").read_text())["cells"]
+    lines = [line.split() for cell in cells for line in cell["source"] if line[0] == "!"]
+    commands = [cli._parser().parse_args(line[1:]).command for line in lines]
+    assert commands == ["doctor", "check", "bench"]
