@@ -83,11 +83,11 @@ struct Call {
 };
 
 // Each is exported as voltur_<name>. Python's loader lists the same names.
-#define VOLTUR_HANDLERS(X)                                                                       \
-  X(attention)                                                                                   \
-  X(attention_backward)                                                                          \
-  X(attention_bias_gradient) X(attention_rescale) X(gated_dual_proj) X(gated_dual_proj_backward) \
-      X(norm) X(norm_backward)
+#define VOLTUR_HANDLERS(X)   \
+  X(attention)               \
+  X(attention_backward)      \
+  X(attention_bias_gradient) \
+  X(attention_rescale) X(gated_dual_proj) X(gated_dual_proj_backward) X(norm) X(norm_backward)
 
 #define VOLTUR_DECLARE(name) void name(const Call&);
 VOLTUR_HANDLERS(VOLTUR_DECLARE)

@@ -14,6 +14,9 @@ from voltur import _devices, _dispatch
 HOST = ["sm70-host", "sm75-host", "sm80-host"]
 GPU = [f"sm{sm}" for sm in (70, 75, 80) if sm <= (voltur.compute_capability() or 0)]
 
+if not GPU:  # most of a test's time would go to optimising code that runs once
+    jax.config.update("jax_disable_most_optimizations", True)
+
 
 def pytest_report_header():
     return f"jax {jax.__version__}; GPU libraries under test: {', '.join(GPU) or 'none (no GPU)'}"

@@ -26,12 +26,13 @@ struct AttentionTiles {
   int head_dim;
   BiasPath bias;
   int warp_rows = 32, row_warps = 4;
-  int resident_blocks = 2;  // on one multiprocessor; this caps the registers
-  int step = 32;            // columns between two barriers; their visibility is one word
-  int pieces = 1;           // of a step, which the backward pass takes one after the other
-  int in_registers = 2;     // of the rows' one or two operands; the rest stay in shared memory
-  int stages = 2;           // with one, a step is fetched only after the last is done
-  int batch_rows = 1;       // that share one bias tile
+  int resident_blocks = 2;    // on one multiprocessor; this caps the registers
+  int step = 32;              // columns between two barriers; their visibility is one word
+  int pieces = 1;             // of a step, which the backward pass takes one after the other
+  int in_registers = 2;       // of the rows' one or two operands; the rest stay in shared memory
+  int stages = 2;             // with one, a step is fetched only after the last is done
+  bool fetches_late = false;  // only once the scores are packed, where registers are short
+  int batch_rows = 1;         // that share one bias tile
   // Parts of a result's head dim, each of which computes the scores again. They go to different
   // blocks in the forward pass, and to different warps in the others.
   int slices = 1;
@@ -83,6 +84,7 @@ constexpr void tune_forward(Architecture architecture, AttentionTiles& tiles) {
     tiles.resident_blocks = volta && tiles.head_dim == 32 ? 2 : 3;
     if (tiles.bias == BiasPath::kAligned) tiles.row_warps = tiles.batch_rows = 2;
   }
+  tiles.fetches_late = volta && tiles.head_dim >= 64;
   if (tiles.head_dim <= 64) return;
   tiles.slices = tiles.head_dim / 128;
   if (!ampere && (tiles.slices > 1 || (volta && general))) tiles.step = 16;
@@ -127,7 +129,8 @@ constexpr void tune_backward(Architecture architecture, AttentionTiles& tiles) {
         tiles.row_warps = 4;
       }
     }
-  } else if (head_dim == 64 && (by_keys || general)) {
+  } else if (head_dim == 64 &&
+             (by_keys || general || (turing && tiles.bias == BiasPath::kAligned))) {
     tiles.warp_rows = 16;
   } else if (!general && (turing ? by_keys || head_dim == 64 : !by_keys)) {
     tiles.pieces = 2;

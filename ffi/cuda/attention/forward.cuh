@@ -21,9 +21,8 @@ struct ForwardBlock {
   static constexpr int kBatchRows = kTiles.batch_rows;
   static constexpr bool kInRegisters = kTiles.in_registers > 0;
   static constexpr bool kPrefetch = kTiles.stages == 2;
-  // Where registers are short, the next keys are fetched only once the scores are packed.
-  static constexpr bool kFetchEarly = kPrefetch && (kInRegisters || kCopiesAreAsync);
-  static constexpr bool kFetchLate = kPrefetch && !kFetchEarly;
+  static constexpr bool kFetchEarly = kPrefetch && !kTiles.fetches_late;
+  static constexpr bool kFetchLate = kPrefetch && kTiles.fetches_late;
   static constexpr uint32_t kPairBytes = kTiles.pair_bytes();
   static constexpr uint32_t kStageBytes = kTiles.stage_bytes();
   static constexpr uint32_t kBiasOffset = kTiles.bias_offset();
