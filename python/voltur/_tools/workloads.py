@@ -129,14 +129,16 @@ def causal_attention(
         _normal(seed, batch, length, heads, dim, dtype=dtype) for seed in range(3)
     )
     theirs = partial(jax.nn.dot_product_attention, is_causal=True)
-    peers: dict[str, list[Call]] = {"XLA": [(theirs, args)]}
+    ours = partial(voltur.dot_product_attention, is_causal=True)
+    peers: dict[str, list[Call]] = {
+        "XLA": [(theirs, args), (partial(ours, implementation="xla"), args)]
+    }
     if (voltur.compute_capability() or 0) >= 80:
         peers["cuDNN"] = [(partial(theirs, implementation="cudnn"), args)]
 
     last = np.s_[-1, -64:, -1:]
     sample = (q[last], k[-1, :, -1:], v[-1, :, -1:], None, np.tri(length, dtype=bool)[-64:])
     error = _error_of("dot_product_attention", lambda y: y[last], backward, *sample)
-    ours = partial(voltur.dot_product_attention, is_causal=True)
     problem = Problem(ours, args, peers, 2 * q.size * length, error)
     return _with_backward(problem, 3, 3.5) if backward else problem
 
