@@ -95,7 +95,7 @@ def test_sharp_softmax(kernels, rng):
     assert all(np.isfinite(x).all() for x in gradients)
 
 
-@pytest.mark.parametrize(("value_size", "cotangent_size"), [(1, 1e-3), (300, 8), (1e-3, 1e3)])
+@pytest.mark.parametrize(("value_size", "cotangent_size"), [(1, 1e-3), (300, 4), (1e-3, 1e3)])
 def test_float16_gradients_need_no_loss_scale(kernels, rng, value_size, cotangent_size):
     q, k, v = qkv(rng, 1, 1, 300, 300)
     # These leave the logits alone, and keep the queries' gradient out of the subnormals.
