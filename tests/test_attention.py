@@ -190,6 +190,7 @@ def test_batches_past_the_grid_limit(kernels, batch, heads, mapped):
         np.testing.assert_array_equal(output, v)
 
 
+@pytest.mark.xdist_group("large")  # a worker keeps the GPU memory that it once took
 def test_offsets_past_32_bits(gpu, rng):
     q, k, v = qkv(rng, 1, 4, 64, 64)
     bias = normal(rng, 4, 64, 64)

@@ -61,6 +61,7 @@ def test_wider_rows_are_refused(kernels, rng):
         kernels.run("layer_norm", normal(rng, 1, 16385))
 
 
+@pytest.mark.xdist_group("large")  # a worker keeps the GPU memory that it once took
 def test_offsets_past_32_bits(gpu, rng):
     skip_unless_memory(9)
     x = normal(rng, 4, 128)

@@ -88,6 +88,7 @@ def test_empty(everywhere, rng, sizes):
 
 
 @pytest.mark.parametrize("channel_major", [False, True])
+@pytest.mark.xdist_group("large")  # a worker keeps the GPU memory that it once took
 def test_offsets_past_32_bits(gpu, rng, channel_major):
     skip_unless_memory(9)
     x, *weights, _ = projection(rng, 8, 128, 136)
@@ -117,6 +118,7 @@ def test_gradients(everywhere, rng, dtype, sizes, activation, split, channel_maj
 
 def test_gradients_where_blocks_walk_several_row_tiles(kernels, rng):
     x, *weights, mask = projection(rng, 840 if kernels.name.endswith("-host") else 90_008, 72, 24)
+    weights[1] = weights[1].astype("float32")  # its gradient outgrows float16
     kernels.check_gradients(OP, x.reshape(2, -1, 72), *weights, (mask > 0).reshape(2, -1))
 
 

@@ -11,6 +11,7 @@ from voltur._tools.samples import samples
 
 DTYPES = ["bool", "float16", "bfloat16", "float32", "int32"]  # as in ffi/cuda/common/types.h
 ffi_call = jax.ffi.ffi_call
+records = []  # callbacks come on several threads, so they do not write
 
 
 def header(x):
@@ -28,7 +29,7 @@ def recording_call(target, types):
             settings = " ".join(f"{name} {value}" for name, value in numbers.items())
             parts = [f"{handler} {len(numbers)} {settings} {len(arrays)}".encode()]
             parts += [header(x).encode() + np.asarray(x).tobytes() for x in arrays]
-            sys.stdout.buffer.write(b"".join([*parts, results]))
+            records.append(b"".join([*parts, results]))
 
         jax.debug.callback(write, *operands)
         return ffi_call(target, types)(*operands, **numbers)
@@ -43,3 +44,5 @@ if __name__ == "__main__":
         program = sample.program(f"{sys.argv[1]}-host", sample.differentiable)
         jax.block_until_ready(jax.jit(program)(sample.arrays, sample.expected()[1]))
     jax.effects_barrier()
+    with open(sys.stdout.fileno(), "wb", closefd=False) as output:
+        output.writelines(records)
