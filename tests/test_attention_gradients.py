@@ -158,6 +158,17 @@ def test_a_gradient_that_nobody_asks_for_is_not_launched(kernels, rng, wanted, l
         assert re.findall(r'custom_call_target="\w+_attention_(b\w+)_v', text) == launches
 
 
+def test_batches_past_the_grid_limit(gpu):
+    for length in (8, 16):  # the small kernels, and the tiled ones
+        cotangent = np.arange(65537)[:, None, None, None] % 251 + np.zeros((length, 1, 8))
+        cotangent = cotangent.astype("float16")
+
+        def value_gradient(zeros, cotangent):
+            return jax.vjp(gpu.op(OP), zeros, zeros, zeros)[1](cotangent)[2]
+
+        np.testing.assert_array_equal(gpu.jit(value_gradient, 0 * cotangent, cotangent), cotangent)
+
+
 def test_memory_is_linear_in_the_length(kernels):
     def temporary(length):
         x = jax.ShapeDtypeStruct((2, length, 4, 32), "float16")

@@ -63,6 +63,13 @@ def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, cap
     assert "3/7 gated" in progress
 
 
+@pytest.mark.parametrize(("capability", "timed"), [(70, ["sm70"]), (90, [])])
+def test_bench_does_not_time_an_emulated_instruction(pretend, capability, timed):
+    pretend(("a card", capability))
+    assert bench._worth_timing("attention 384x4x384x32", ["sm70"]) == timed
+    assert bench._worth_timing("layer norm 589824x64", ["sm70"]) == ["sm70"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -77,6 +77,7 @@ def test_selectors_decline_what_the_kernels_lack(pretend):
     pretend()
     host = {"implementation": "sm75-host"}
     assert colabfold.layer_norm(ON, jnp.float32, **host) is not None
+    assert colabfold.attention(ON, jnp.bfloat16, 32, 32, **host) is not None
     assert colabfold.layer_norm({}, jnp.float16, **host) is None
     assert colabfold.layer_norm(ON, jnp.float16) is None  # there is no GPU
     assert colabfold.attention(ON, jnp.float32, 32, 32, **host) is None

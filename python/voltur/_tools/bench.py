@@ -48,6 +48,12 @@ def _measure(problem: Problem, names: Sequence[str], ceilings: dict[str, float])
     return {"peer_ms": {peer: s and 1e3 * s for peer, s in peers.items()}, "voltur": ours}
 
 
+def _worth_timing(workload: str, names: Sequence[str]) -> list[str]:
+    """Ampere and newer only emulate the instruction that sm70's attention is made of."""
+    emulated = "attention" in workload and (voltur.compute_capability() or 0) >= 80
+    return [name for name in names if not (emulated and name == "sm70")]
+
+
 def render(report: dict[str, Any]) -> str:
     peers = list(dict.fromkeys(p for row in report["results"].values() for p in row["peer_ms"]))
     rows = []
@@ -104,7 +110,8 @@ def main(words: Sequence[str], implementations: Sequence[str], json_path: str | 
         "voltur": voltur.__version__,
         "ceilings": ceilings,
         "results": {
-            w: _measure(WORKLOADS[w](), names, ceilings) for w in terminal.progress(workloads)
+            w: _measure(WORKLOADS[w](), _worth_timing(w, names), ceilings)
+            for w in terminal.progress(workloads)
         },
     }
     text = json.dumps(report, indent=1)
