@@ -59,22 +59,22 @@ def test_lengths(everywhere, rng, dtype, length, dim):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("length", [10, 72])
-def test_what_lies_past_the_lengths_is_never_used(kernels, rng, dtype, length):
+def test_what_lies_past_the_lengths_is_never_used(everywhere, rng, dtype, length):
     operands = (
         *qkv(rng, 2, 1, length, length, dtype=dtype),
         normal(rng, length, length, dtype=dtype),
     )
     lengths = np.array([length - 3, 5], "int32")
-    attend = kernels.op(OP, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
+    attend = everywhere.op(OP, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
 
     def both(*args):
         output, pull_back = jax.vjp(attend, *args)
         return output, pull_back(args[0])
 
-    clean = kernels.jit(both, *operands)
+    clean = everywhere.jit(both, *operands)
     for x in operands[:3]:
         x[0, -3:], x[1, 5:] = np.nan, 6e4
-    jax.tree.map(np.testing.assert_array_equal, kernels.jit(both, *operands), clean)
+    jax.tree.map(np.testing.assert_array_equal, everywhere.jit(both, *operands), clean)
 
 
 @pytest.mark.parametrize("hidden_by", ["window", "key mask", "mask per query"])
@@ -140,6 +140,17 @@ def test_it_is_a_drop_in_for_jax(host, rng, batch, options):
     assert_close(
         host.run(OP, *args, **options), jax.nn.dot_product_attention(*wide, args[4], **options)
     )
+
+
+def test_argument_forms_that_jax_takes(host, rng):
+    q, k, v = qkv(rng, 2, 2, 20, 20)
+    mask, scale = np.tril(np.ones((1, 1, 20, 20), bool)), jax.numpy.float32(0.25)
+    expected = oracle.dot_product_attention(q[0], k[0], v[0], scale=0.25, local_window_size=(3, 0))
+    options = {"scale": scale, "local_window_size": np.array([3, 5])}
+    assert_close(host.run(OP, q[0], k[0], v[0], 0.0, mask, **options), expected)
+    expected = oracle.dot_product_attention(q, k, v, key_value_seq_lengths=[3, 20])
+    for lengths in ([3, 20], np.array([3, 2**32 + 1])):
+        assert_close(host.run(OP, q, k, v, key_value_seq_lengths=lengths), expected)
 
 
 @pytest.mark.parametrize("bias_shape", [(2, 20, 20), (2, 1, 2, 20, 20), (2, 3, 1, 20, 20)])

@@ -101,7 +101,7 @@ def test_the_readmes_commands_and_the_extras(fresh):
 @pytest.mark.parametrize(("version", "jax"), [("3.10", "jax==0.6.0"), ("3.13", "jax")])
 def test_one_build_runs_on_the_oldest_and_the_newest_jax(fresh, version, jax):
     environment = fresh(version)
-    tools = ("pytest", "pytest-xdist", "flatbuffers")
+    tools = ("pytest", "pytest-xdist", "flatbuffers", "absl-py")  # the last two for jax.export
     environment.pip("install", "-f", DIST, "voltur[legacy,sm80]", jax, *tools)
     assert environment.libraries() == in_wheels(70, 75, 80)
     host = _loader.find(_dispatch.LIBRARIES["sm75-host"])

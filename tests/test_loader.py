@@ -4,6 +4,7 @@ import shutil
 import subprocess
 
 import jax
+import jax.export
 import numpy as np
 import pytest
 import voltur
@@ -101,7 +102,7 @@ def test_an_exported_program_runs_once_its_targets_are_registered(kernels, tmp_p
     )
     (tmp_path / "program").write_bytes(export(X).serialize())
     code = f"""
-import jax, numpy as np, voltur
+import jax, jax.export, numpy as np, voltur
 program = jax.export.deserialize(bytearray(open("{tmp_path}/program", "rb").read()))
 x = np.arange(16, dtype="float16").reshape(2, 8)
 try:

@@ -1,4 +1,5 @@
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -146,6 +147,22 @@ def test_other_derivatives_name_the_way_out(host, rng, op):
             with pytest.raises(voltur.Unsupported, match='implementation="xla"'):
                 function(x)
         assert jax.jit(reference).lower(x)
+
+
+@pytest.mark.parametrize("name", ["xla", "sm75-host"])
+@pytest.mark.parametrize("op", OPS)
+def test_strict_promotion_is_for_the_callers_code(host, rng, op, name):
+    args = [x.astype(jnp.bfloat16) if x.dtype == "float16" else x for x in operands(op, rng)]
+    gradient = jax.grad(squares(lambda *a: getattr(voltur, op)(*a, implementation=name)), (0, 1))
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        actual = jax.jit(gradient)(*args)
+    assert_close(actual[0], squares_gradients(op, *args)[0], times=3)
+
+
+def test_a_symbolic_shape_is_refused_with_the_reason(host):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 8"), "float16")
+    with pytest.raises(voltur.Unsupported, match="a shape is symbolic"):
+        jax.eval_shape(host.op("layer_norm"), x)
 
 
 def test_a_second_process_runs_from_the_compilation_cache(kernels, tmp_path):

@@ -13,6 +13,10 @@ Arrays = tuple[Any, ...]  # None stands for one that is absent
 Function = Callable[[Arrays], Arrays]
 
 
+def is_floating(x: Any) -> bool:
+    return x is not None and bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
 def _groups(arrays: Arrays, axis: int = 0) -> int:
     return int(max(x.shape[axis] for x in arrays if x is not None))
 

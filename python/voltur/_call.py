@@ -4,17 +4,19 @@ Outermost first: the guard against forward mode, `custom_vjp`, the choice of pla
 sharding, and then the op's own code, which sees one instance on one device.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters.ad import zeros_like_aval
 
 from voltur import _batching, _dispatch, _guards, _plan, _sharding
-from voltur._batching import Arrays
+from voltur._batching import Arrays, is_floating
 from voltur._loader import Library
 from voltur._sharding import Axes
 
@@ -50,13 +52,26 @@ class Op(Protocol):
         """The operands' gradients. Those that are not wanted may be None."""
 
 
+@contextlib.contextmanager
+def _usual_promotion() -> Iterator[None]:
+    """The ops broadcast and widen on purpose, whatever the caller forbids in its own code."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
+def _launches(op: Op, operands: Arrays, backward: bool, sm: int) -> Sequence[_plan.Launch]:
+    if not all(isinstance(size, int) for x in jax.tree.leaves(operands) for size in x.shape):
+        raise ValueError("a shape is symbolic, and the kernels are planned for known sizes")
+    return op.plan(operands, sm, backward)
+
+
 def run(op: Op, implementation: str | None, operands: Arrays) -> Arrays:
     name = _dispatch.requested(implementation)
     library = None
     if any(x is not None and x.size == 0 for x in operands):
         _dispatch.choose(op.name, name)  # the reference has nothing to compute
     else:
-        library = _dispatch.choose(op.name, name, lambda sm: op.plan(operands, sm, False))
+        library = _dispatch.choose(op.name, name, functools.partial(_launches, op, operands, False))
     if library is None:
         return tuple(_reference(op, operands))
     return tuple(_kernels(_Route(op, library, name), operands))
@@ -64,7 +79,8 @@ def run(op: Op, implementation: str | None, operands: Arrays) -> Arrays:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _reference(op: Op, operands: Arrays) -> Arrays:
-    return op.reference(operands)
+    with _usual_promotion():
+        return op.reference(operands)
 
 
 @dataclass(frozen=True)
@@ -80,6 +96,7 @@ class _Route:
         axes: tuple[Sequence[Axes], Sequence[Axes]],
         arrays: Arrays,
     ) -> Arrays:
+        kernel, reference = map(_usual_promotion(), (kernel, reference))
         local = _sharding.partitioned(_batching.per_group(kernel), *axes, self.library)
         call = _batching.grouped(local)
         arrays = _guards.first_order_only(self.op.name, arrays)
@@ -123,12 +140,9 @@ def _record(route: _Route, primals: Any) -> tuple[Arrays, Any]:
     op, operands = route.op, tuple(x and x.value for x in primals)
     # Which gradients are wanted travels as an empty array's shape. As static data it would be
     # overwritten when a cached trace is differentiated for other operands.
-    wanted = [
-        x is not None and x.perturbed and jnp.issubdtype(x.value.dtype, jnp.floating)
-        for x in primals
-    ]
+    wanted = [x is not None and x.perturbed and is_floating(x.value) for x in primals]
     flags = jnp.zeros((0, *map(int, wanted)))
-    _dispatch.choose(op.name, route.library.name, lambda sm: op.plan(operands, sm, True))
+    _dispatch.choose(op.name, route.library.name, functools.partial(_launches, op, operands, True))
     results = route.forward(op.recording or op, operands)
     count = len(op.axes(operands)[1])
     return results[:count], (operands, results if op.recording else (), flags)
@@ -137,13 +151,19 @@ def _record(route: _Route, primals: Any) -> tuple[Arrays, Any]:
 def _pull_back(route: _Route, saved: Any, cotangents: Arrays) -> tuple[Arrays]:
     operands, recorded, flags = saved
     wanted = [bool(size) for size in flags.shape[1:]]
-    if not any(wanted) or all(isinstance(x, SymbolicZero) for x in cotangents):
-        return ((None,) * len(operands),)
-    cotangents = tuple(
-        jax.interpreters.ad.zeros_like_aval(x.aval) if isinstance(x, SymbolicZero) else x
-        for x in cotangents
+    gradients: Arrays = (None,) * len(operands)
+    if any(wanted) and not all(isinstance(y, SymbolicZero) for y in cotangents):
+        cotangents = tuple(
+            zeros_like_aval(y.aval) if isinstance(y, SymbolicZero) else y for y in cotangents
+        )
+        gradients = route.backward(operands, recorded, cotangents, wanted)
+    # jax 0.6.0 fails if the places of None differ from call to call.
+    return (
+        tuple(
+            zeros_like_aval(jax.typeof(x)) if y is None and is_floating(x) else y
+            for x, y in zip(operands, gradients, strict=True)
+        ),
     )
-    return (route.backward(operands, recorded, cotangents, wanted),)
 
 
 _differentiable.defvjp(_record, _pull_back, symbolic_zeros=True)

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from voltur._batching import Arrays
+from voltur._batching import Arrays, is_floating
 from voltur._errors import Unsupported
 
 
@@ -47,10 +46,7 @@ ad.defjvp(_operand_p, lambda tangent, x, op: _tangent_p.bind(tangent, op=op))
 
 
 def reverse_mode_only(op: str, arrays: Arrays) -> Arrays:
-    return tuple(
-        _operand_p.bind(x, op=op) if x is not None and jnp.issubdtype(x.dtype, jnp.floating) else x
-        for x in arrays
-    )
+    return tuple(_operand_p.bind(x, op=op) if is_floating(x) else x for x in arrays)
 
 
 def first_order_only(op: str, arrays: Arrays) -> Arrays:

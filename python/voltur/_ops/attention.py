@@ -40,7 +40,9 @@ def _check_sizes(op: Attention, query: jax.Array, key: jax.Array, value: jax.Arr
 
 def _per_score(name: str, x: jax.Array, scores: tuple[int, ...]) -> jax.Array:
     shape = (1,) * (len(scores) - x.ndim) + x.shape
-    if x.ndim > len(scores) or any(
+    if len(scores) == 3 and shape[:-3] == (1,):  # jax.nn gives unbatched arrays a batch axis
+        shape = shape[1:]
+    if len(shape) > len(scores) or any(
         n not in (1, full) for n, full in zip(shape, scores, strict=True)
     ):
         raise ValueError(
@@ -53,6 +55,8 @@ def _per_score(name: str, x: jax.Array, scores: tuple[int, ...]) -> jax.Array:
 def _lengths(name: str, value: Any, batch: tuple[int, ...], most: int) -> jax.Array | None:
     if value is None:
         return None
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        value = np.clip(value, 0, min(most, np.iinfo(value.dtype).max))  # before JAX narrows it
     lengths = checks.array(name, value)
     if not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {lengths.dtype}; expected an integer dtype")
@@ -66,11 +70,9 @@ def _lengths(name: str, value: Any, batch: tuple[int, ...], most: int) -> jax.Ar
 def _band(is_causal: bool, window: Any) -> tuple[int, int]:
     """How many keys a query sees before and after its own position."""
     limit = _plan.MAX_AXIS
-    sides = (limit, limit) if window is None else window
+    sides: Any = (limit, limit) if window is None else window
     try:
-        before, after = map(
-            operator.index, sides if isinstance(sides, tuple | list) else [sides] * 2
-        )
+        before, after = map(operator.index, sides if np.ndim(sides) else [sides] * 2)
     except (TypeError, ValueError):
         raise TypeError(
             f"local_window_size is {window!r}; expected one or two ints known at trace time"
@@ -157,7 +159,10 @@ def dot_product_attention(
     batch, (heads, queries, _), keys = query.shape[:-3], op.sizes(query), op.sizes(key)[1]
     scores = (*batch, heads, queries, keys)
     if bias is not None:
-        bias = _per_score("bias", checks.floating("bias", bias), scores)
+        bias = checks.floating("bias", bias)
+        bias = _per_score(
+            "bias", bias.astype("float32") if jax.typeof(bias).weak_type else bias, scores
+        )
     if mask is not None:
         mask = _per_score("mask", checks.array("mask", mask), scores)
         if mask.dtype != jnp.bool_:

@@ -57,7 +57,12 @@ class Attention:
 
     def reference(self, operands: Arrays) -> Arrays:
         x = Operands(*operands)
-        query, key, value = map(self.by_head, x[:3])
+        query, key, value = (
+            _within(self.by_head(y), lengths)
+            for y, lengths in zip(
+                x[:3], (x.query_lengths, x.key_lengths, x.key_lengths), strict=True
+            )
+        )
         wide = jnp.promote_types(query.dtype, jnp.float32)
         repeats = query.shape[1] // max(key.shape[1], 1)
         if repeats != 1:
@@ -88,7 +93,8 @@ class Attention:
         output = jnp.einsum(
             "bhqk,bhkd->bhqd", weights.astype(value.dtype), value, preferred_element_type=wide
         )
-        output = self.by_head(output / jnp.where(total == 0, 1, total)).astype(query.dtype)
+        output = _within(output / jnp.where(total == 0, 1, total), x.query_lengths)
+        output = self.by_head(output).astype(query.dtype)
         return (output, jnp.concatenate([top, total], -1)) if self.statistics else (output,)
 
     def axes(self, operands: Arrays) -> tuple[Sequence[Axes], Sequence[Axes]]:
@@ -258,6 +264,11 @@ class Attention:
             (sums,) = self._call(library, "attention_bias_gradient", x, more, (kind,))
             gradients[3] = sums.sum(0).astype(given.bias.dtype)
         return tuple(gradients)
+
+
+def _within(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
+    """Clears the rows past the lengths, which may hold NaN."""
+    return x if lengths is None else jnp.where(jnp.arange(x.shape[2])[:, None] < lengths, x, 0)
 
 
 def _whole_chunks(x: jax.Array) -> jax.Array:

@@ -17,7 +17,9 @@ KERNEL_FLOATS = (*HALVES, "float32")
 
 
 def array(name: str, value: Any) -> jax.Array:
-    if not isinstance(value, jax.Array | np.ndarray | np.generic | bool | int | float):
+    if not isinstance(
+        value, jax.Array | np.ndarray | np.generic | bool | int | float | list | tuple
+    ):
         raise TypeError(f"{name} is a {type(value).__name__}; expected an array")
     return jnp.asarray(value)
 
@@ -57,9 +59,12 @@ def with_last_axis(name: str, value: Any) -> jax.Array:
 def number(name: str, value: Any) -> float:
     """A finite number that is known at trace time."""
     try:
-        result = float(value + 0)
-    except TypeError:
-        raise TypeError(f"{name} is {value!r}; expected a number known at trace time") from None
+        result = float(np.asarray(value).astype(float, casting="same_kind").item())
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{name} is {value!r}; expected a number known at trace time, so under jit from math "
+            "or NumPy"
+        ) from None
     if not math.isfinite(result):
         raise ValueError(f"{name} is {result}; expected a finite number")
     return result
