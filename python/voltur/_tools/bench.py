@@ -33,8 +33,8 @@ def _measure(problem: Problem, names: Sequence[str], ceilings: dict[str, float])
     peers = {peer: _fastest(peer, calls) for peer, calls in problem.peers.items()}
     ours = {}
     for name in names:
-        function = jax.jit(functools.partial(problem.function, implementation=name))
-        output = function(*problem.args)
+        function = functools.partial(problem.function, implementation=name)
+        output = jax.jit(function)(*problem.args)
         moved = sum(x.nbytes for x in jax.tree.leaves((problem.args, output)))
         error = problem.error(output)
         seconds = timing.device_seconds(function, *problem.args)
