@@ -6,17 +6,20 @@ import re
 import jax
 import numpy as np
 import pytest
+import voltur
 from inputs import OPS, operands, qkv
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import (
     Kernels,
+    Unnamed,
     assert_close,
     assert_gradients_close,
     normal,
     squares,
     squares_gradients,
 )
+from voltur import _loader
 from voltur._tools import oracle
 
 ATTENTION = "dot_product_attention"
@@ -49,10 +52,10 @@ def mesh(request):
         yield mesh
 
 
-@pytest.fixture
-def host():
+@pytest.fixture(params=["sm75-host", "unnamed"])
+def host(request, monkeypatch):
     """Unlike conftest's, this sets no default device."""
-    return Kernels("sm75-host")
+    return Unnamed(monkeypatch) if request.param == "unnamed" else Kernels(request.param)
 
 
 def place(mesh, args, specs):
@@ -136,6 +139,16 @@ def test_shard_map(host, rng, mesh, op, manual):
         host.op(op), mesh=mesh, in_specs=specs, out_specs=P("data"), axis_names=manual
     )
     actual = run_locally(host, gradient(mapped, op, args), *place(mesh, args, specs))
+    assert_gradients_close(actual, squares_gradients(op, *args))
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_mesh_of_cpus_in_a_gpu_process(pretend, monkeypatch, rng, mesh, op):
+    pretend(("Tesla T4", 75))
+    monkeypatch.setattr(_loader, "register", lambda library: None)
+    args = operands(op, rng, batch=4)
+    placed = place(mesh, args, [pair[1] for pair in SPECS[op]])
+    actual = run_locally(Kernels("xla"), gradient(getattr(voltur, op), op, args), *placed)
     assert_gradients_close(actual, squares_gradients(op, *args))
 
 

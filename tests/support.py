@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import voltur
+from voltur import _dispatch
 from voltur._tools import oracle
 from voltur._tools.comparison import Sample, shares_of_tolerance
 
@@ -105,3 +106,22 @@ class Kernels:
         shares = shares_of_tolerance(actual, result, gradients)
         assert all(share <= 1 for share in shares.values()), shares
         return actual[1]
+
+
+class Unnamed(Kernels):
+    """Calls that name no implementation, with a host build standing in for the GPU's library."""
+
+    def __init__(self, monkeypatch):
+        super().__init__("sm75-host")
+        prepare, choose = _dispatch.prepare, jax.lax.platform_dependent
+        monkeypatch.setattr(
+            _dispatch, "prepare", lambda name, *rest: prepare(name or self.name, *rest)
+        )
+        monkeypatch.setattr(
+            jax.lax,
+            "platform_dependent",
+            lambda *args, cuda, default: choose(*args, cpu=cuda, default=default),
+        )
+
+    def op(self, op, **options):
+        return functools.partial(getattr(voltur, op), **options)

@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 import voltur
 from inputs import OPS, operands
-from support import assert_close, assert_gradients_close, normal, python, squares, squares_gradients
+from support import (
+    Unnamed,
+    assert_close,
+    assert_gradients_close,
+    normal,
+    python,
+    squares,
+    squares_gradients,
+)
 from voltur._tools import oracle
 
 
@@ -74,8 +82,10 @@ def test_without_jit(kernels, rng, op):
     np.testing.assert_array_equal(kernels.op(op)(*args), kernels.run(op, *args))
 
 
+@pytest.mark.parametrize("named", [True, False])
 @pytest.mark.parametrize("op", OPS)
-def test_grad_and_vmap_in_either_order(host, rng, op):
+def test_grad_and_vmap_in_either_order(host, monkeypatch, rng, op, named):
+    host = host if named else Unnamed(monkeypatch)
     sets = [operands(op, rng) for _ in range(3)]
     count = len(sets[0])
     varied = range(len(squares_gradients(op, *sets[0])))

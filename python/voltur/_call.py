@@ -6,7 +6,7 @@ sharding, and then the op's own code, which sees one instance on one device.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import zeros_like_aval
 
 from voltur import _batching, _dispatch, _guards, _plan, _sharding
-from voltur._batching import Arrays, is_floating
+from voltur._batching import Arrays, Function, is_floating
 from voltur._loader import Library
 from voltur._sharding import Axes
 
@@ -91,19 +91,21 @@ class _Route:
 
     def launch(
         self,
-        kernel: Callable[[Arrays], Arrays],
-        reference: Callable[[Arrays], Arrays],
+        kernel: Function,
+        reference: Function,
         axes: tuple[Sequence[Axes], Sequence[Axes]],
         arrays: Arrays,
     ) -> Arrays:
-        kernel, reference = map(_usual_promotion(), (kernel, reference))
-        local = _sharding.partitioned(_batching.per_group(kernel), *axes, self.library)
-        call = _batching.grouped(local)
+        def wrap(function: Function) -> Function:
+            local = _batching.per_group(_usual_promotion()(function))
+            return _batching.grouped(_sharding.partitioned(local, *axes, self.library))
+
         arrays = _guards.first_order_only(self.op.name, arrays)
         if self.name is not None:
-            return call(arrays)
-        # A process with a GPU may still place a computation on the CPU.
-        return tuple(jax.lax.platform_dependent(arrays, cuda=call, default=reference))
+            return wrap(kernel)(arrays)
+        # A process with a GPU may still place a computation on the CPU. On an explicit mesh, the
+        # reference must be split as the kernels are, or the branches' types would differ.
+        return tuple(jax.lax.platform_dependent(arrays, cuda=wrap(kernel), default=wrap(reference)))
 
     def forward(self, op: Op, operands: Arrays) -> Arrays:
         kernel = functools.partial(op.forward, self.library)

@@ -131,7 +131,7 @@ def partitioned(
     function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes], library: Library
 ) -> Function:
     def local(arrays: Arrays) -> Arrays:
-        return varying_alike((*function(arrays), *arrays))[: len(result_axes)]
+        return varying_alike((*function(varying_alike(arrays)), *arrays))[: len(result_axes)]
 
     def call(arrays: Arrays) -> Arrays:
         operands, structure = jax.tree.flatten(arrays)
