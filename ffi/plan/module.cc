@@ -22,7 +22,6 @@ NB_MODULE(_plan, m) {
       .def_ro("threads", &Launch::threads)
       .def_ro("shared_bytes", &Launch::shared_bytes);
 
-  m.def("shared_limit", [](int sm) { return planned_card(Architecture{sm}).shared_bytes; });
   m.def("has_bfloat16", [](int sm) { return has_bfloat16(Architecture{sm}); });
   m.def("stored_head_dim", stored_head_dim);
   m.def("stored_bias_keys", stored_bias_keys);

@@ -1,11 +1,10 @@
 """The benchmark's shapes, from AlphaFold2 and a transformer, with the peers that can run them."""
 
-import functools
 import importlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -57,7 +56,7 @@ def _error_of(
 ) -> Callable[[Any], float]:
     """Of the part of the result that these arguments give, or of the first argument's gradient."""
 
-    @functools.cache
+    @cache
     def expected() -> Any:
         result, pull_back = oracle.vjp(op, *args, **options)
         return next(iter(pull_back(2 * result).values())) if backward else result
