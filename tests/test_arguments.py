@@ -119,9 +119,8 @@ def damaged(arrays):
     """The same arrays with one of the wrong rank, dtype or size, or with one too many."""
     yield [*arrays, ABSENT, ABSENT]
     for i, x in enumerate(arrays):
-        axis = i % x.ndim
-        longer = np.ones((*x.shape[:axis], x.shape[axis] + 101, *x.shape[axis + 1 :]), x.dtype)
-        for wrong in (x[0], x.astype("int8"), longer) if x.size else ():
+        longer = (np.ones(x.shape + 101 * step, x.dtype) for step in np.eye(x.ndim, dtype=int))
+        for wrong in (x[0], x.astype("int8"), *longer) if x.size else ():
             yield [*arrays[:i], wrong, *arrays[i + 1 :]]
 
 
