@@ -12,7 +12,7 @@ import numpy as np
 from voltur import _plan
 from voltur._batching import Arrays, call_handler
 from voltur._loader import Library
-from voltur._ops import checks
+from voltur._ops import checks, rescale
 from voltur._sharding import Axes
 
 HALF_PEAK = 2.0**15  # see ffi/cuda/common/rescale.cuh
@@ -158,7 +158,7 @@ class Attention:
 
     def _rescale(self, library: Library, array: Any, lengths: Any, key_heads: int) -> Arrays:
         """The peak of each key head, and the array as this library's tensor cores take it."""
-        convert = checks.is_rescaled(array, library)
+        convert = rescale.is_needed(array, library)
         peaks, halves = call_handler(
             library,
             "attention_rescale",
@@ -175,7 +175,7 @@ class Attention:
         x = self._stored(Operands(*operands))
         (heads, queries, _), (key_heads, keys, value_dim) = self.sizes(x.query), self.sizes(x.value)
         key_peaks = value_peaks = None
-        if checks.is_rescaled(x.key, library) and _plan.fills_a_tile(queries, keys):
+        if rescale.is_needed(x.key, library) and _plan.fills_a_tile(queries, keys):
             key_peaks, key = self._rescale(library, x.key, x.key_lengths, key_heads)
             value_peaks, value = self._rescale(library, x.value, x.key_lengths, key_heads)
             x = x._replace(key=key, value=value)
@@ -201,7 +201,7 @@ class Attention:
         """
         key_heads, _, value_dim = self.sizes(x.value)
         ones = jnp.ones_like(x.query, "float32", (len(x.query), key_heads, 1, 1))
-        rescaled = checks.is_rescaled(x.query, library)
+        rescaled = rescale.is_needed(x.query, library)
         arrays = [x.query, x.key, x.value, cotangent]
         lengths = [x.query_lengths, x.key_lengths, x.key_lengths, x.query_lengths]
         peaks = [ones] * 4

@@ -8,9 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from voltur import _plan
 from voltur._errors import Unsupported
-from voltur._loader import Library
 
 HALVES = ("float16", "bfloat16")
 KERNEL_FLOATS = (*HALVES, "float32")
@@ -80,11 +78,6 @@ def require_dtype(name: str, value: Any, dtypes: Sequence[str]) -> None:
     """For planners: a valid dtype that the kernels lack is never cast down."""
     if value is not None and jnp.dtype(value.dtype).name not in dtypes:
         raise Unsupported(f"{name} is {value.dtype}, and the kernels take {' or '.join(dtypes)}")
-
-
-def is_rescaled(x: jax.Array, library: Library) -> bool:
-    """Whether it goes to the tensor cores as float16 times a power of two."""
-    return x.dtype == jnp.bfloat16 and not _plan.has_bfloat16(library.sm)
 
 
 def pad_last_axis(x: jax.Array, size: int) -> jax.Array:

@@ -75,7 +75,7 @@ class GatedProjection:
         given, width = operands[0], operands[1].shape[1] // self.parts
         x, wp, bp, wg, bg, mask = _stored(operands)
         row_units = weight_units = None
-        if checks.is_rescaled(x, library):
+        if rescale.is_needed(x, library):
             if not _plan.rescales_rows(x.shape[1]):
                 x, row_units = rescale.to_halves(x, axis=1)
             (wp, p_unit), (wg, g_unit) = rescale.to_halves(wp), rescale.to_halves(wg)
@@ -125,7 +125,7 @@ class GatedProjection:
         # What the products of the kernel's gradients with x and with the weights are multiples of.
         x_unit = weight_unit = gradient_units = jnp.float32(1)
         weights = jnp.concatenate([wp, wg], 1)
-        if rescaled := checks.is_rescaled(x, library):
+        if rescaled := rescale.is_needed(x, library):
             scales = 1 / rescale.unit(
                 _gradient_bounds((x, wp, bp, wg, bg, mask), cotangent, self.activation)
             )

@@ -3,6 +3,14 @@
 import jax
 import jax.numpy as jnp
 
+from voltur import _plan
+from voltur._loader import Library
+
+
+def is_needed(x: jax.Array, library: Library) -> bool:
+    """Whether it goes to the tensor cores as float16 times a power of two."""
+    return x.dtype == jnp.bfloat16 and not _plan.has_bfloat16(library.sm)
+
 
 def peak(x: jax.Array, axis: int | None = None) -> jax.Array:
     """The largest finite magnitude."""
