@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from voltur import _devices, _dispatch, _plan
 from voltur._errors import Unsupported
+from voltur._installation import Installation, replace
 from voltur._ops import attention as _attention
 from voltur._ops import checks as _checks
 from voltur._ops import norm as _norm
@@ -155,24 +156,6 @@ def gated_dual_proj(
     return _select("gated_dual_proj", kernel, global_config, implementation, check)
 
 
-class Installation:
-    """What `install()` replaced. As a context manager, it undoes itself on exit."""
-
-    def __init__(self, replaced: list[tuple[ModuleType, str, Any]]) -> None:
-        self._replaced = replaced
-
-    def undo(self) -> None:
-        """Puts the former selectors back. Functions that are already traced keep our kernels."""
-        while self._replaced:
-            setattr(*self._replaced.pop())
-
-    def __enter__(self) -> "Installation":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.undo()
-
-
 def _dispatch_modules() -> list[ModuleType]:
     try:
         model = importlib.import_module("alphafold.model.modules")
@@ -202,10 +185,9 @@ def install(implementation: str | None = None) -> Installation:
         named = functools.partial(selector, implementation=implementation)
         replacements[selector.__name__] = named if implementation else selector
 
-    replaced = []
-    for module in _dispatch_modules():
-        for name, replacement in replacements.items():
-            if hasattr(module, name):
-                replaced.append((module, name, getattr(module, name)))
-                setattr(module, name, replacement)
-    return Installation(replaced)
+    return replace(
+        (module, name, replacement)
+        for module in _dispatch_modules()
+        for name, replacement in replacements.items()
+        if hasattr(module, name)
+    )
