@@ -1,5 +1,6 @@
-// The attention handlers. Arrays are [group, batch, heads, rows, columns], except that query, key,
-// value, the output and their like have rows before heads unless `heads_first` is set.
+// The attention handlers. Arrays are [group, batch, heads, rows, columns], except that in query,
+// key, value, the output and their like, the attribute `layout` orders the three axes in the
+// middle.
 #include "cuda/attention/attention.h"
 
 #include "handler.h"
@@ -17,34 +18,50 @@ struct Sizes {
   Axis heads, rows, columns;
 };
 
+// Query, key, value and a gate may each come as slot 0 to 3 of one packed array, whose slots are an
+// axis before the last two.
+Buffer slot_or_whole(const Call& call, size_t index, const char* name, const Dtypes& dtypes,
+                     int slot) {
+  const bool packed = call.operands.at(index).shape.size() == kRank + 1;
+  const Buffer buffer = call.operand(index, name, kRank + packed, dtypes);
+  return packed ? buffer.part(3, slot) : buffer;
+}
+
+struct Order {
+  size_t batch, heads, rows;
+};
+
+constexpr Order kOrders[] = {{1, 3, 2}, {1, 2, 3}, {2, 3, 1}};  // seq, heads, columns
+
 // The axes of one call's arrays.
 class Layout {
+  const Order order_;
+
  public:
   Layout(const Call& call, const Buffer& result, const Buffer& operand)
-      : groups(result.required().size(0)),
-        batch(operand.required().size(1)),
-        head_axis_(call.flag("heads_first") ? 2 : 3) {}
+      : order_(kOrders[call.integer("layout", 0, std::size(kOrders) - 1)]),
+        groups(result.required().size(0)),
+        batch(operand.required().size(order_.batch)) {}
 
-  int64_t heads(const Buffer& buffer) const { return buffer.size(head_axis_); }
-  int64_t rows(const Buffer& buffer) const { return buffer.size(kRank - head_axis_); }
+  int64_t heads(const Buffer& buffer) const { return buffer.size(order_.heads); }
+  int64_t rows(const Buffer& buffer) const { return buffer.size(order_.rows); }
 
   // For query and its like.
   template <class T>
   Strided<T> vectors(const Buffer& buffer, int64_t heads, int64_t rows, int64_t dim) const {
     require(dim == plan::stored_head_dim(dim), "head dims must be multiples of 8");
-    const bool heads_first = head_axis_ == 2;
-    buffer.expect({group_axis<T>(),
-                   {batch},
-                   {heads_first ? heads : rows},
-                   {heads_first ? rows : heads},
-                   {dim}});
-    return strided<T>(buffer, head_axis_);
+    const auto axis = [&](size_t index) {
+      return Axis{index == order_.batch ? batch : index == order_.heads ? heads : rows};
+    };
+    buffer.expect({group_axis<T>(), axis(1), axis(2), axis(3), {dim}});
+    require(buffer.stride(order_.rows) <= plan::kMaxAxis, "the rows lie too far apart");
+    return strided<T>(buffer, order_);
   }
 
   template <class T>
   Strided<T> table(const Buffer& buffer, Axis batch_axis, const Sizes& sizes) const {
     buffer.expect({group_axis<T>(), batch_axis, sizes.heads, sizes.rows, sizes.columns});
-    return strided<T>(buffer, 2);
+    return strided<T>(buffer, {1, 2, 3});
   }
 
   Strided<const int> lengths(const Call& call, size_t index, const char* name) const {
@@ -61,16 +78,14 @@ class Layout {
   }
 
   template <class T>
-  static Strided<T> strided(const Buffer& buffer, size_t head_axis) {
+  static Strided<T> strided(const Buffer& buffer, const Order& order) {
     return {buffer.data<T>(),
             buffer.stride(0),
-            buffer.stride(1),
-            buffer.stride(head_axis),
-            static_cast<int>(buffer.stride(kRank - head_axis)),
+            buffer.stride(order.batch),
+            buffer.stride(order.heads),
+            static_cast<int>(buffer.stride(order.rows)),
             static_cast<int>(buffer.stride(4))};
   }
-
-  size_t head_axis_;
 };
 
 // The operands that come first in the forward and the backward calls: query, key, value, bias,
@@ -78,10 +93,10 @@ class Layout {
 // and the bias's rows may be padded to a multiple of 8.
 struct Common {
   Common(const Call& call, const Buffer& result, Dtype dtype, Dtype query_dtype)
-      : query(call.operand(0, "query", kRank, {query_dtype})),
-        key(call.operand(1, "key", kRank, kHalfDtypes).required()),
+      : query(slot_or_whole(call, 0, "query", {query_dtype}, 0)),
+        key(slot_or_whole(call, 1, "key", kHalfDtypes, 1).required()),
         layout(call, result, query) {
-    const Buffer value = call.operand(2, "value", kRank, {key.dtype()}).required();
+    const Buffer value = slot_or_whole(call, 2, "value", {key.dtype()}, 2).required();
     const Buffer bias = call.operand(3, "bias", kRank, kFloatDtypes);
     const Buffer mask = call.operand(4, "mask", kRank, {Dtype::kBool});
     problem = {layout.groups,     layout.batch,       layout.heads(query),
@@ -178,15 +193,16 @@ BackwardArguments backward_arguments(const Call& call, const Common& common) {
 
 }  // namespace
 
-// After the common operands: sinks, and the peaks of the keys and the values if they were rescaled.
+// After the common operands: sinks, the peaks of the keys and the values if they were rescaled, and
+// optionally a gate like the output with its bias [group, 1, heads, 1, value dim] in that dtype.
 // Results: the output and, optionally, a RowStatistics per query.
 void attention(const Call& call) {
-  call.expect_counts(kCommonOperands + 3, 2);
+  call.expect_counts(kCommonOperands + 5, 2);
   const Buffer output = call.result(0, "output", kRank, kHalfDtypes);
   Common common(call, output, output.dtype(), output.dtype());
   const plan::AttentionPlan plan = common.plan_for(Pass::kForward);
   const Layout& layout = common.layout;
-  ForwardArguments args{common.args, common.problem.scale, {}, {}, {}, {}, {}};
+  ForwardArguments args{common.args, common.problem.scale, {}, {}, {}, {}, {}, {}, {}};
   const Dtype key_dtype = plan.tiled ? tensor_dtype(args.dtype) : args.dtype;
   require(common.key.dtype() == key_dtype, "key is not in the dtype that the kernel takes");
   const auto peaks = [&](size_t index, const char* name) {
@@ -197,6 +213,12 @@ void attention(const Call& call) {
   args.sinks = layout.table<const float>(floats(call, 0, "sinks"), {1}, {{args.heads}, {1}, {1}});
   args.key_peaks = peaks(1, "key peaks");
   args.value_peaks = peaks(2, "value peaks");
+  const Buffer gate = slot_or_whole(call, kCommonOperands + 3, "gate", {args.dtype}, 3);
+  require(!gate.present() || plan::takes_gate(common.problem), "this kernel takes no gate");
+  args.gate = common.by_query<const Half>(gate, args.value_dim);
+  args.gate_bias =
+      layout.table<const Half>(call.operand(kCommonOperands + 4, "gate bias", kRank, {args.dtype}),
+                               {1}, {{args.heads}, {1}, {args.value_dim}});
   args.output = common.by_query<Half>(output, args.value_dim);
   args.statistics = layout.table<float>(call.result(1, "statistics", kRank, {Dtype::kFloat32}),
                                         {args.batch}, {{args.heads}, {args.queries}, {2}});
@@ -232,7 +254,8 @@ void attention_bias_gradient(const Call& call) {
   call.expect_counts(kCommonOperands + 3, 1);
   const Buffer sums = call.result(0, "gradient", kRank + 1, kFloatDtypes);
   const Buffer bias = call.operand(3, "bias", kRank, kFloatDtypes).required();
-  const Dtype dtype = tensor_dtype(call.operand(0, "query", kRank, kHalfDtypes).required().dtype());
+  const Dtype dtype =
+      tensor_dtype(slot_or_whole(call, 0, "query", kHalfDtypes, 0).required().dtype());
   const Common common(call, sums, dtype, dtype);
   sums.expect({{sums.size(0)},
                {sums.size(1)},
@@ -252,7 +275,7 @@ void attention_bias_gradient(const Call& call) {
 // optionally for bfloat16, the array in float16.
 void attention_rescale(const Call& call) {
   call.expect_counts(2, 2);
-  const Buffer source = call.operand(0, "source", kRank, kHalfDtypes);
+  const Buffer source = slot_or_whole(call, 0, "source", kHalfDtypes, call.integer("slot", 0, 2));
   const Buffer peaks = call.result(0, "peaks", kRank, {Dtype::kFloat32});
   const Buffer target = call.result(1, "target", kRank, {Dtype::kFloat16});
   const Layout layout(call, peaks, source);

@@ -40,7 +40,7 @@ int Call::integer(const char* name, int64_t lowest, int64_t highest) const {
 }
 
 Buffer::Buffer(const char* name, const RawBuffer& raw, size_t rank, const Dtypes& dtypes)
-    : name_(name), shape_(rank, 1), data_(raw.data) {
+    : name_(name), shape_(rank, 1), strides_(rank, 1), data_(raw.data) {
   if (!present()) return;
   shape_ = raw.shape;
   if (shape_.size() != rank) {
@@ -52,6 +52,7 @@ Buffer::Buffer(const char* name, const RawBuffer& raw, size_t rank, const Dtypes
     refuse(name, "must be " + names);
   }
   dtype_ = *raw.dtype;
+  for (size_t axis = rank; axis-- > 1;) strides_[axis - 1] = strides_[axis] * shape_[axis];
   if (reinterpret_cast<uintptr_t>(data_) % plan::kChunkBytes != 0) {
     refuse(name, "does not start on a 16-byte boundary");
   }
@@ -76,11 +77,13 @@ const Buffer& Buffer::expect(std::initializer_list<Axis> shape) const {
   return *this;
 }
 
-int64_t Buffer::stride(size_t axis) const {
-  if (shape_[axis] == 1) return 0;
-  int64_t stride = 1;
-  for (size_t inner = axis + 1; inner < shape_.size(); ++inner) stride *= shape_[inner];
-  return stride;
+Buffer Buffer::part(size_t axis, int64_t index) const {
+  if (index >= shape_[axis]) refuse(name_, "has too few parts on axis " + std::to_string(axis));
+  Buffer result = *this;
+  result.data_ = data<Half>() + index * strides_[axis];
+  result.shape_.erase(result.shape_.begin() + axis);
+  result.strides_.erase(result.strides_.begin() + axis);
+  return result;
 }
 
 }  // namespace voltur

@@ -19,6 +19,7 @@ using Dtypes = std::vector<Dtype>;
 
 inline const Dtypes kHalfDtypes{Dtype::kFloat16, Dtype::kBFloat16};
 inline const Dtypes kFloatDtypes{Dtype::kFloat16, Dtype::kBFloat16, Dtype::kFloat32};
+inline const Dtypes kNumberDtypes{Dtype::kBool, Dtype::kFloat16, Dtype::kBFloat16, Dtype::kFloat32};
 
 // The size that an axis must have; if `broadcast`, 1 will do too.
 struct Axis {
@@ -47,7 +48,7 @@ class Buffer {
   Dtype dtype() const { return dtype_; }
   int64_t size(size_t axis) const { return shape_[axis]; }
   // In elements, and zero for an axis of size 1.
-  int64_t stride(size_t axis) const;
+  int64_t stride(size_t axis) const { return shape_[axis] == 1 ? 0 : strides_[axis]; }
 
   template <class T>
   T* data() const {
@@ -57,11 +58,14 @@ class Buffer {
   Grouped<T*> grouped() const {
     return {data<T>(), stride(0)};
   }
-  AnyArray any() const { return {data_, dtype_}; }
+  Grouped<AnyArray> grouped_any() const { return {{data_, dtype_}, stride(0)}; }
+
+  // Of a 16-bit buffer, the part at one index of an axis, which it then lacks.
+  Buffer part(size_t axis, int64_t index) const;
 
  private:
   const char* name_;
-  std::vector<int64_t> shape_;
+  std::vector<int64_t> shape_, strides_;
   void* data_;
   Dtype dtype_ = Dtype::kFloat32;
 };
@@ -83,11 +87,13 @@ struct Call {
 };
 
 // Each is exported as voltur_<name>. Python's loader lists the same names.
-#define VOLTUR_HANDLERS(X)   \
-  X(attention)               \
-  X(attention_backward)      \
-  X(attention_bias_gradient) \
-  X(attention_rescale) X(gated_dual_proj) X(gated_dual_proj_backward) X(norm) X(norm_backward)
+// clang-format off
+#define VOLTUR_HANDLERS(X) \
+  X(attention) X(attention_backward) X(attention_bias_gradient) X(attention_rescale) \
+  X(gated_dual_proj) X(gated_dual_proj_backward) X(outer_update) \
+  X(linear) X(transition) X(triangle_output) \
+  X(norm) X(norm_backward)
+// clang-format on
 
 #define VOLTUR_DECLARE(name) void name(const Call&);
 VOLTUR_HANDLERS(VOLTUR_DECLARE)

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import voltur
 from voltur import _dispatch
 from voltur._tools import oracle
-from voltur._tools.comparison import Sample, shares_of_tolerance
+from voltur._tools.comparison import Sample, function_of, shares_of_tolerance
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = {"float16": 1e-3, "bfloat16": 6e-3, "float32": 1e-5}
@@ -65,7 +64,7 @@ class Kernels:
         self.name = name
 
     def op(self, op, **options):
-        return functools.partial(getattr(voltur, op), implementation=self.name, **options)
+        return functools.partial(function_of(op), implementation=self.name, **options)
 
     def compile(self, function, *args, calls=None, kernels_only=False):
         lowered = jax.jit(function).lower(*args)
@@ -124,4 +123,4 @@ class Unnamed(Kernels):
         )
 
     def op(self, op, **options):
-        return functools.partial(getattr(voltur, op), **options)
+        return functools.partial(function_of(op), **options)

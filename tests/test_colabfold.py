@@ -21,11 +21,11 @@ ON = {"use_pallas": True, "kernel_backend": "cuda_legacy", "compute_capability":
 @pytest.mark.parametrize("extra_msa", [False, True])
 def test_an_evoformer_block_runs_on_our_kernels(kernels, extra_msa):
     model = Evoformer(21, 12, extra_msa)
-    expected = model.compile(half=False)[0]()
+    expected = model.compile("float32")[0]()
     with colabfold.install(kernels.name):
-        block, program = model.compile(half=True, kernels=True)
+        block, program = model.compile("float16", kernels=True)
     library = _loader.Library(int(kernels.name[2:4]), kernels.name.endswith("-host"))
-    for handler in ("attention", "norm", "gated_dual_proj"):
+    for handler in ("attention", "linear", "transition", "triangle_output", "outer_update"):
         assert library.target(handler) in program
     assert model.error(block(), expected, "pair") < 3e-3
     assert model.error(block(), expected, "msa") < 3e-3

@@ -80,6 +80,8 @@ void global_store(void* address, const T& value) {
   std::memcpy(host::global_bytes(address, sizeof(T), true), &value, sizeof(T));
 }
 
+inline void prefetch_line(const void* address) { host::global_bytes(address, 1, false); }
+
 template <class T>
 T shared_load(uint32_t offset) {
   return read_bytes<T>(host::shared_bytes(offset, sizeof(T), sizeof(T)));

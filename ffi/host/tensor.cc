@@ -120,6 +120,16 @@ const char* wmma_matrix(uint32_t offset, uint32_t pitch_bytes, uint32_t row_byte
   return shared_bytes(offset, 15 * pitch_bytes + row_bytes, 32);
 }
 
+WmmaOperand wmma_operand(const char* matrix, uint32_t pitch, bool along_depth) {
+  uint16_t halves[16] = {};
+  for (int i = 0; i < Wmma::kA; ++i) {
+    const auto [outer, depth] = Wmma::a(thread_index() % kWarpSize, i);
+    const uint32_t index = along_depth ? outer * pitch + depth : depth * pitch + outer;
+    halves[i] = read_bytes<uint16_t>(matrix + 2 * index);
+  }
+  return read_bytes<WmmaOperand>(halves);
+}
+
 }  // namespace
 
 void mma(Mma shape, float* c, const uint32_t* a, const uint32_t* b, bool bfloat) {
@@ -136,14 +146,12 @@ void load_matrices(uint32_t* words, int count, bool transpose, uint32_t offset) 
 }
 
 WmmaOperand wmma_load(uint32_t offset, uint32_t pitch, bool along_depth) {
-  const char* matrix = wmma_matrix(offset, 2 * pitch, 32);
-  uint16_t halves[16] = {};
-  for (int i = 0; i < Wmma::kA; ++i) {
-    const auto [outer, depth] = Wmma::a(thread_index() % kWarpSize, i);
-    const uint32_t index = along_depth ? outer * pitch + depth : depth * pitch + outer;
-    halves[i] = read_bytes<uint16_t>(matrix + 2 * index);
-  }
-  return read_bytes<WmmaOperand>(halves);
+  return wmma_operand(wmma_matrix(offset, 2 * pitch, 32), pitch, along_depth);
+}
+
+WmmaOperand wmma_load_global(const Half* patch) {
+  global_bytes(patch + 15 * 16, 32, false);
+  return wmma_operand(global_bytes(patch, 32, false), 16, false);
 }
 
 }  // namespace host

@@ -19,6 +19,7 @@ void mma(Mma shape, float* c, const uint32_t* a, const uint32_t* b, bool bfloat 
 void load_matrices(uint32_t* words, int count, bool transpose, uint32_t offset);
 // `along_depth`: memory is contiguous along the dimension that the product sums over.
 WmmaOperand wmma_load(uint32_t offset, uint32_t pitch, bool along_depth);
+WmmaOperand wmma_load_global(const Half* patch);
 
 }  // namespace host
 
@@ -47,6 +48,11 @@ void mma_8x8x4(float (&c)[8], const uint32_t (&a)[2], const uint32_t (&b)[2]) {
 template <bool kLeft, bool kRowMajor>
 WmmaOperand wmma_load(uint32_t offset, uint32_t pitch) {
   return host::wmma_load(offset, pitch, kLeft == kRowMajor);
+}
+
+template <bool kLeft>
+WmmaOperand wmma_load_global(const Half* patch) {
+  return host::wmma_load_global(patch);
 }
 
 void wmma_load_sums(float (&c)[8], uint32_t offset, uint32_t pitch);

@@ -37,6 +37,12 @@ constexpr bool fills_a_tile(int64_t queries, int64_t keys) {
   return keys > 32 || queries * keys > 128;
 }
 
+// Whether the forward kernel can multiply its output by a gate.
+constexpr bool takes_gate(const AttentionProblem& problem) {
+  return fills_a_tile(problem.queries, problem.keys) &&
+         is_narrow(std::max(problem.key_dim, problem.value_dim));
+}
+
 inline void check_limits(const AttentionProblem& problem) {
   require_within("the query and key head dim", problem.key_dim, kMaxHeadDim);
   require_within("the value head dim", problem.value_dim, kMaxHeadDim);

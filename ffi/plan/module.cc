@@ -1,12 +1,13 @@
 // voltur._plan: the planners for Python, so that it pads and refuses by the launchers' own rules.
 // A refusal arrives as ValueError.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/vector.h>
 
 #include "plan/bias_gradient.h"
 #include "plan/convention.h"
 #include "plan/norm.h"
-#include "plan/projection.h"
+#include "plan/panel.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -44,6 +45,7 @@ NB_MODULE(_plan, m) {
              return backward ? std::vector{launch(Pass::kByQueries), launch(Pass::kByKeys)}
                              : std::vector{launch(Pass::kForward)};
            })
+      .def("takes_gate", takes_gate)
       .def("bias_gradient_splits",
            [](const AttentionProblem& problem, int sm, bool by_batch, bool by_head, bool by_query) {
              return plan_bias_gradient(bias_gradient_tiles(Architecture{sm}), problem, by_batch,
@@ -63,5 +65,29 @@ NB_MODULE(_plan, m) {
   });
   m.def("gated_partial_sums", [=](int sm, int64_t rows, int64_t depth, int64_t channels) {
     return gated(sm, rows, depth, channels, true).row_blocks;
+  });
+  m.def("update_span", [](int sm) { return update_tiles(Architecture{sm}).channels(); });
+  m.def("update", [](int sm, int64_t rows, int64_t depth, int64_t channels) {
+    return plan_update(Architecture{sm}, 1, rows, depth, channels).launch;
+  });
+
+  m.attr("SLAB") = kSlab;
+  m.attr("STRIP") = kStrip;
+  m.attr("MAX_PANEL_DEPTH") = kMaxPanelDepth;
+  m.attr("MAX_SIDE_CHANNELS") = kMaxSideChannels;
+  m.attr("MAX_TRIANGLE_WIDTH") = kMaxTriangleWidth;
+  m.def("patch_order",
+        [](int sm, bool channel_major) { return patch_order(Architecture{sm}, channel_major); });
+  nb::class_<PanelPlan>(m, "Panel")
+      .def_ro("strip_warps", &PanelPlan::strip_warps)
+      .def_ro("launch", &PanelPlan::launch);
+  m.def("linear", [](int sm, int64_t rows, int64_t depth, int64_t strips) {
+    return plan_linear(Architecture{sm}, 1, rows, depth, strips);
+  });
+  m.def("transition", [](int sm, int64_t rows, int64_t depth, int64_t width, bool gated) {
+    return plan_transition(Architecture{sm}, 1, rows, depth, width, gated);
+  });
+  m.def("triangle_output", [](int sm, int64_t rows, int64_t product, int64_t depth, int64_t width) {
+    return plan_triangle_output(Architecture{sm}, 1, rows, product, depth, width);
   });
 }

@@ -12,6 +12,11 @@ constexpr int kPatch = 16;  // a product is made of 16 x 16 patches
 constexpr int kStationaryDepth = 128;
 constexpr int kDepthStep = 32;  // rows of the weights that pass through shared memory at a time
 
+// Halves after each row of a shared tile: wmma cannot swizzle.
+constexpr int row_padding(Architecture architecture) {
+  return architecture == Architecture::kSm70 ? 8 : 0;
+}
+
 struct ProjectionTiles {
   bool stationary;
   int matrices;  // weight matrices that multiply the same x
@@ -45,7 +50,7 @@ struct ProjectionTiles {
 
 constexpr ProjectionTiles gated_tiles(Architecture architecture, bool stationary, bool backward) {
   const bool volta = architecture == Architecture::kSm70;
-  const int padding = volta ? 8 : 0;
+  const int padding = row_padding(architecture);
   if (backward && stationary) {
     const int row_passes = architecture == Architecture::kSm80 ? 4 : 2;
     return {true, 2, 16, 16, 1, 4, row_passes, volta ? 2 : 3, padding, 2};
@@ -57,6 +62,12 @@ constexpr ProjectionTiles gated_tiles(Architecture architecture, bool stationary
   // A T4 has the shared memory for one block, which must bring all the warps.
   if (architecture == Architecture::kSm75) return {true, 2, 16, 16, 1, 8, 4, 2, padding};
   return {true, 2, 64, 16, 1, 4, 1, 3, padding};
+}
+
+// For the outer product mean's update.
+constexpr ProjectionTiles update_tiles(Architecture architecture) {
+  const int resident_blocks = architecture == Architecture::kSm80 ? 2 : 1;
+  return {false, 1, 64, 32, 2, 4, 1, resident_blocks, row_padding(architecture)};
 }
 
 // Whether the forward kernel takes a bfloat16 x as it is. Otherwise Python rescales it.
@@ -71,12 +82,11 @@ struct ProjectionPlan {
   Launch launch;
 };
 
-inline ProjectionPlan plan_gated(Architecture architecture, bool backward, int multiprocessors,
-                                 int64_t groups, int64_t rows, int64_t depth, int64_t channels) {
+inline ProjectionPlan plan_product(const ProjectionTiles& tiles, int multiprocessors,
+                                   int64_t groups, int64_t rows, int64_t depth, int64_t channels) {
   require_within("the number of rows", rows, kMaxAxis);
   require_within("the input width", depth, kMaxAxis);
   require_within("the output width", channels, kMaxAxis);
-  const ProjectionTiles tiles = gated_tiles(architecture, depth <= kStationaryDepth, backward);
   const int64_t columns = groups * divide_up(channels, tiles.channels());
   int64_t row_blocks = divide_up(rows, tiles.rows());
   if (tiles.stationary) {
@@ -86,6 +96,17 @@ inline ProjectionPlan plan_gated(Architecture architecture, bool backward, int m
   }
   return {tiles.stationary, static_cast<int>(row_blocks),
           checked({columns * row_blocks, tiles.threads(), tiles.shared_bytes()})};
+}
+
+inline ProjectionPlan plan_gated(Architecture architecture, bool backward, int multiprocessors,
+                                 int64_t groups, int64_t rows, int64_t depth, int64_t channels) {
+  return plan_product(gated_tiles(architecture, depth <= kStationaryDepth, backward),
+                      multiprocessors, groups, rows, depth, channels);
+}
+
+inline ProjectionPlan plan_update(Architecture architecture, int64_t groups, int64_t rows,
+                                  int64_t depth, int64_t channels) {
+  return plan_product(update_tiles(architecture), 1, groups, rows, depth, channels);
 }
 
 }  // namespace voltur::plan

@@ -4,6 +4,7 @@ from voltur import colabfold
 from voltur._devices import compute_capability, shared_memory_limit
 from voltur._dispatch import available, library_path, register_ffi_targets
 from voltur._errors import Unsupported
+from voltur._ops.alphafold import transition, triangle_attention, triangle_multiplication
 from voltur._ops.attention import dot_product_attention
 from voltur._ops.norm import layer_norm, rms_norm
 from voltur._ops.projection import gated_dual_proj
@@ -22,4 +23,7 @@ __all__ = [
     "register_ffi_targets",
     "rms_norm",
     "shared_memory_limit",
+    "transition",
+    "triangle_attention",
+    "triangle_multiplication",
 ]

@@ -48,7 +48,7 @@ def _check_devices(library: Library) -> None:
 
 def _check_plan(library: Library, planner: Planner) -> None:
     try:
-        needed = max(launch.shared_bytes for launch in planner(library.sm))
+        needed = max((launch.shared_bytes for launch in planner(library.sm)), default=0)
     except ValueError as refusal:
         raise Unsupported(str(refusal)) from None
     limit = None if library.host else _devices.shared_memory_limit()

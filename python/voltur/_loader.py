@@ -14,7 +14,8 @@ from voltur._errors import Unsupported
 
 HANDLERS = (
     *("attention", "attention_backward", "attention_bias_gradient", "attention_rescale"),
-    *("gated_dual_proj", "gated_dual_proj_backward", "norm", "norm_backward"),
+    *("gated_dual_proj", "gated_dual_proj_backward", "outer_update"),
+    *("linear", "transition", "triangle_output", "norm", "norm_backward"),
 )
 
 _lock = threading.Lock()

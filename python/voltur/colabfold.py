@@ -20,20 +20,40 @@ from voltur._errors import Unsupported
 from voltur._installation import Installation, replace
 from voltur._ops import attention as _attention
 from voltur._ops import checks as _checks
+from voltur._ops import fused as _fused
 from voltur._ops import norm as _norm
 from voltur._ops import projection as _projection
 
-__all__ = ["Installation", "attention", "dispatch", "gated_dual_proj", "install", "layer_norm"]
+_SELECTORS = (
+    *("attention", "layer_norm", "gated_dual_proj", "packed_attention", "ln_projection"),
+    *("output_projection", "transition", "ln_gated_dual_proj", "trimul_epilogue_ln"),
+    *("opm_projection", "opm_outer", "opm_update"),
+)
+__all__ = [
+    "Installation",
+    "attention",
+    "dispatch",
+    "gated_dual_proj",
+    "install",
+    "layer_norm",
+    "ln_gated_dual_proj",
+    "ln_projection",
+    "opm_outer",
+    "opm_projection",
+    "opm_update",
+    "output_projection",
+    "packed_attention",
+    "transition",
+    "trimul_epilogue_ln",
+]
 
 _Kernel = Callable[..., Any]
 
 # Selectors that we lack. Left alone, they would run another library's kernels between ours.
 _LACKING = (
-    *("packed_attention", "fp8_attention_slots", "attention_bias_stride", "gated_values"),
-    *("ln_projection", "output_projection", "output_projection_ln"),
-    *("transition", "transition_ln", "split_transition", "glu_transition"),
-    *("ln_gated_dual_proj", "trimul_epilogue", "trimul_epilogue_ln"),
-    *("fp8_contraction", "live_contraction", "opm_projection", "opm_outer", "opm_update"),
+    *("fp8_attention_slots", "attention_bias_stride", "gated_values", "output_projection_ln"),
+    *("transition_ln", "split_transition", "glu_transition", "trimul_epilogue"),
+    *("fp8_contraction", "live_contraction"),
 )
 
 
@@ -86,6 +106,17 @@ def _require(dtype: DTypeLike, dtypes: tuple[str, ...] = _checks.HALVES) -> None
     _checks.require_dtype("the model", jax.ShapeDtypeStruct((), jnp.dtype(dtype)), dtypes)
 
 
+def _require_heads(dtype: DTypeLike, key_dim: int, value_dim: int, sm: int) -> None:
+    _require(dtype)
+    _plan.Attention(1, 1, 1, 1, 1, 1, key_dim, value_dim).launches(sm, False)
+
+
+def _any_width(
+    kernel: _Kernel, config: _Config, dtype: DTypeLike, implementation: str | None
+) -> _Kernel | None:
+    return _select(kernel.__name__, kernel, config, implementation, lambda sm: _require(dtype))
+
+
 def attention(
     global_config: _Config,
     dtype: DTypeLike,
@@ -97,10 +128,6 @@ def attention(
 ) -> _Kernel | None:
     """Gives f(q, k, v, mask_bias, nonbatched_bias, scale), or None."""
     _checks.one_of("layout", layout, ("seq", "heads"))
-
-    def check(sm: int) -> None:
-        _require(dtype)
-        _plan.Attention(1, 1, 1, 1, 1, 1, key_dim, value_dim).launches(sm, False)
 
     def kernel(
         q: jax.Array,
@@ -119,6 +146,7 @@ def attention(
             implementation=implementation,
         )
 
+    check = functools.partial(_require_heads, dtype, key_dim, value_dim)
     return _select("dot_product_attention", kernel, global_config, implementation, check)
 
 
@@ -156,6 +184,123 @@ def gated_dual_proj(
     return _select("gated_dual_proj", kernel, global_config, implementation, check)
 
 
+def packed_attention(
+    global_config: _Config,
+    dtype: DTypeLike,
+    key_dim: int,
+    value_dim: int,
+    *,
+    implementation: str | None = None,
+) -> _Kernel | None:
+    """Gives f(p, bias, kmask, gate_bias, *, sm_scale, column), or None."""
+    if key_dim != value_dim:
+        return None
+    kernel = functools.partial(
+        _fused.packed_attention, trim=global_config.get("trim_padding", False)
+    )
+    check = functools.partial(_require_heads, dtype, key_dim, value_dim)
+    return _select("packed_attention", kernel, global_config, implementation, check)
+
+
+def ln_projection(
+    global_config: _Config,
+    dtype: DTypeLike,
+    num_channel: int,
+    num_output: int | None = None,
+    *,
+    implementation: str | None = None,
+) -> _Kernel | None:
+    """Gives f(x, scale, offset, w, wb, keep=None, *, eps), or None."""
+    return _any_width(_fused.ln_projection, global_config, dtype, implementation)
+
+
+def output_projection(
+    global_config: _Config,
+    dtype: DTypeLike,
+    num_input: int,
+    num_output: int,
+    *,
+    implementation: str | None = None,
+) -> _Kernel | None:
+    """Gives f(o, w, b, residual=None, keep=None), or None."""
+    return _any_width(_fused.output_projection, global_config, dtype, implementation)
+
+
+def transition(
+    global_config: _Config,
+    dtype: DTypeLike,
+    num_channel: int,
+    num_intermediate: int,
+    *,
+    implementation: str | None = None,
+) -> _Kernel | None:
+    """Gives f(x, scale, offset, w1, b1, w2, b2, keep=None, *, eps, add_input), or None."""
+    return _any_width(_fused.transition, global_config, dtype, implementation)
+
+
+def ln_gated_dual_proj(
+    global_config: _Config,
+    dtype: DTypeLike,
+    num_channel: int,
+    num_intermediate: int,
+    tanh_gate: bool = False,
+    *,
+    implementation: str | None = None,
+) -> _Kernel | None:
+    """Gives f(x, scale, offset, wp, bp, wg, bg, mask, *, eps), or None."""
+    return _any_width(_fused.ln_gated_dual_proj, global_config, dtype, implementation)
+
+
+def trimul_epilogue_ln(
+    global_config: _Config,
+    dtype: DTypeLike,
+    tanh_gate: bool = False,
+    *,
+    implementation: str | None = None,
+) -> _Kernel | None:
+    """Gives f(x_cm, x, in_scale, in_offset, scale, offset, wo, bo, wg, bg, keep=None, *, eps,
+    add_input), or None."""
+    return _any_width(_fused.trimul_epilogue_ln, global_config, dtype, implementation)
+
+
+def opm_projection(
+    global_config: _Config,
+    dtype: DTypeLike,
+    num_channel: int,
+    num_outer: int,
+    *,
+    implementation: str | None = None,
+) -> _Kernel | None:
+    """Gives f(x, scale, offset, lw, lb, rw, rb, mask, *, eps), or None."""
+    return _any_width(_fused.opm_projection, global_config, dtype, implementation)
+
+
+def opm_outer(
+    global_config: _Config,
+    dtype: DTypeLike,
+    rows: int,
+    num_inner: int,
+    d: int,
+    num_output: int,
+    *,
+    implementation: str | None = None,
+) -> _Kernel | None:
+    """Gives f(left, right, w), or None."""
+    return _any_width(_fused.opm_outer, global_config, dtype, implementation)
+
+
+def opm_update(
+    global_config: _Config,
+    dtype: DTypeLike,
+    num_inner: int,
+    num_output: int,
+    *,
+    implementation: str | None = None,
+) -> _Kernel | None:
+    """Gives f(lhs, t, bias, norm, residual=None, keep=None, *, eps), or None."""
+    return _any_width(_fused.opm_update, global_config, dtype, implementation)
+
+
 def _dispatch_modules() -> list[ModuleType]:
     try:
         model = importlib.import_module("alphafold.model.modules")
@@ -180,10 +325,11 @@ def install(implementation: str | None = None) -> Installation:
 
     replacements: dict[str, _Kernel] = dict.fromkeys(_LACKING, lambda *args, **kwargs: None)
     replacements["register_ffi_targets"] = register_ffi_targets
-    selectors: list[_Kernel] = [attention, layer_norm, gated_dual_proj]
-    for selector in selectors:
-        named = functools.partial(selector, implementation=implementation)
-        replacements[selector.__name__] = named if implementation else selector
+    for name in _SELECTORS:
+        named = functools.partial(globals()[name], implementation=implementation)
+        replacements[name] = named if implementation else named.func
+    # The model asks this only to make a bias of zeros, which our attention does without.
+    replacements["_legacy_cc"] = lambda global_config: None
 
     return replace(
         (module, name, replacement)

@@ -17,10 +17,15 @@ class PatchLayout {
  public:
   static constexpr int kScratchBytes = 0;
 
-  VOLTUR_DEVICE explicit PatchLayout(uint32_t) {}
-  VOLTUR_DEVICE uint32_t row(int slot) const { return lane_index() / 4 + slot / 2 % 2 * 8; }
-  VOLTUR_DEVICE uint32_t column(int slot) const {
-    return lane_index() % 4 * 2 + slot / 4 * 8 + slot % 2;
+  VOLTUR_DEVICE explicit PatchLayout(uint32_t) : lane_(lane_index()) {}
+  VOLTUR_DEVICE uint32_t row(int slot) const { return lane_ / 4 + slot / 2 % 2 * 8; }
+  VOLTUR_DEVICE uint32_t column(int slot) const { return lane_ % 4 * 2 + slot / 4 * 8 + slot % 2; }
+
+  // A copy whose addresses are not hoisted out of loops.
+  VOLTUR_DEVICE PatchLayout afresh() const {
+    PatchLayout copy(0);
+    copy.lane_ = unhoisted(thread_index()) % kWarpSize;
+    return copy;
   }
 
   // Rounds a patch into the first 16 rows of a tile.
@@ -35,6 +40,9 @@ class PatchLayout {
           pack<T>(patch.slot[s], patch.slot[s + 1]));
     }
   }
+
+ private:
+  uint32_t lane_;
 };
 
 // The operand whose first element is tile[row, warp_column + column], or its transpose.
@@ -50,6 +58,12 @@ VOLTUR_DEVICE Chunk load_patch(const Tile& tile, int row, uint32_t warp_column, 
 }
 
 using PatchOperand = Chunk;
+
+// From global memory, where its 256 numbers lie in plan::patch_order().
+template <bool kLeft>
+VOLTUR_DEVICE PatchOperand load_packed_patch(const Half* patch) {
+  return global_load<Chunk>(patch + lane_index() * kChunkHalves);
+}
 
 template <class T, bool kTransposed>
 VOLTUR_DEVICE void multiply_patches(Patch& sum, const PatchOperand& left,

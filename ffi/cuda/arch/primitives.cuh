@@ -99,6 +99,11 @@ VOLTUR_DEVICE void global_store(void* address, const T& value) {
   *static_cast<Bits<sizeof(T)>*>(address) = bit_cast<Bits<sizeof(T)>>(value);
 }
 
+// Starts to bring a cache line into L2.
+VOLTUR_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 template <class T>
 VOLTUR_DEVICE T shared_load(uint32_t offset) {
   return bit_cast<T>(*reinterpret_cast<const Bits<sizeof(T)>*>(shared_memory + offset));

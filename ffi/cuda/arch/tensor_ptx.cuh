@@ -78,31 +78,44 @@ VOLTUR_DEVICE void mma_8x8x4(float (&c)[8], const uint32_t (&a)[2], const uint32
 }
 
 // wmma, 16 x 16 x 16. These are the instructions behind nvcuda::wmma, issued directly so that the
-// loads are known to come from shared memory. Pitches count elements.
+// loads' address space is known. Pitches count elements.
 
 struct WmmaOperand {
   uint32_t opaque[8];
 };
 
+#define VOLTUR_WMMA_LOAD(which, space, address)                                          \
+  asm volatile("wmma.load." which ".sync.aligned.m16n16k16." space                       \
+               ".f16 {%0, %1, %2, %3, %4, %5, %6, %7}, [%8], %9;"                        \
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]), "=r"(r[4]), "=r"(r[5]), \
+                 "=r"(r[6]), "=r"(r[7])                                                  \
+               : address, "r"(pitch)                                                     \
+               : "memory")
+
 template <bool kLeft, bool kRowMajor>
 VOLTUR_DEVICE WmmaOperand wmma_load(uint32_t offset, uint32_t pitch) {
   WmmaOperand result;
   uint32_t* r = result.opaque;
-#define VOLTUR_WMMA_LOAD(which)                                                          \
-  asm volatile("wmma.load." which                                                        \
-               ".sync.aligned.m16n16k16.shared.f16 "                                     \
-               "{%0, %1, %2, %3, %4, %5, %6, %7}, [%8], %9;"                             \
-               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]), "=r"(r[4]), "=r"(r[5]), \
-                 "=r"(r[6]), "=r"(r[7])                                                  \
-               : "r"(shared_address(offset)), "r"(pitch)                                 \
-               : "memory")
-  if constexpr (kLeft && kRowMajor) VOLTUR_WMMA_LOAD("a.row");
-  if constexpr (kLeft && !kRowMajor) VOLTUR_WMMA_LOAD("a.col");
-  if constexpr (!kLeft && kRowMajor) VOLTUR_WMMA_LOAD("b.row");
-  if constexpr (!kLeft && !kRowMajor) VOLTUR_WMMA_LOAD("b.col");
-#undef VOLTUR_WMMA_LOAD
+  const uint32_t at = shared_address(offset);
+  if constexpr (kLeft && kRowMajor) VOLTUR_WMMA_LOAD("a.row", "shared", "r"(at));
+  if constexpr (kLeft && !kRowMajor) VOLTUR_WMMA_LOAD("a.col", "shared", "r"(at));
+  if constexpr (!kLeft && kRowMajor) VOLTUR_WMMA_LOAD("b.row", "shared", "r"(at));
+  if constexpr (!kLeft && !kRowMajor) VOLTUR_WMMA_LOAD("b.col", "shared", "r"(at));
   return result;
 }
+
+// From 16 x 16 consecutive numbers in global memory, whose rows are depths.
+template <bool kLeft>
+VOLTUR_DEVICE WmmaOperand wmma_load_global(const Half* patch) {
+  WmmaOperand result;
+  uint32_t* r = result.opaque;
+  const uint32_t pitch = 16;
+  if constexpr (kLeft) VOLTUR_WMMA_LOAD("a.col", "global", "l"(patch));
+  if constexpr (!kLeft) VOLTUR_WMMA_LOAD("b.row", "global", "l"(patch));
+  return result;
+}
+
+#undef VOLTUR_WMMA_LOAD
 
 VOLTUR_DEVICE void wmma_load_sums(float (&c)[8], uint32_t offset, uint32_t pitch) {
   asm volatile(

@@ -47,6 +47,7 @@ struct ForwardArguments : AttentionArguments {
   float scale;
   Strided<const float> sinks;
   Strided<const float> key_peaks, value_peaks;  // of bfloat16 that came as float16; see rescale.cuh
+  Strided<const Half> gate, gate_bias;  // the output is multiplied by the sigmoid of their sum
   Strided<Half> output;
   Strided<float> statistics;  // a RowStatistics per query
 };

@@ -3,6 +3,7 @@
 // through shared memory.
 #pragma once
 
+#include "cuda/attention/gate.cuh"
 #include "cuda/attention/walk.cuh"
 #include "cuda/common/rescale.cuh"
 
@@ -20,6 +21,7 @@ struct ForwardBlock {
   static constexpr int kQueries = kTiles.rows();
   static constexpr int kBatchRows = kTiles.batch_rows;
   static constexpr bool kInRegisters = kTiles.in_registers > 0;
+  static constexpr bool kTakesGate = plan::is_narrow(kHeadDim);
   static constexpr bool kPrefetch = kTiles.stages == 2;
   static constexpr bool kFetchEarly = kPrefetch && !kTiles.fetches_late;
   static constexpr bool kFetchLate = kPrefetch && kTiles.fetches_late;
@@ -38,6 +40,7 @@ struct ForwardBlock {
   using Copy = TileCopy<Tile, kQueryWarps * kWarpSize, kFetchEarly ? Edge::kStale : Edge::kZero>;
   using TileScores = Scores<kWarpQueries, kStep>;
   using Output = Sums<kWarpQueries, kSlice>;
+  using Gate = OutputGate<kWarpQueries, kSlice>;
   using Softmax = OnlineSoftmax<Output::kLaneRows>;
 
   // The most keys that one of the block's batch rows has for these queries.
@@ -112,9 +115,23 @@ struct ForwardBlock {
           global_store(target + Output::row(i), query < queries ? rows[i] : RowStatistics{});
       }
     }
-    store_sums<Element>(
-        output, is_rescaled<Config>(args), place.query_tile().base,
-        head.matrix(args.output, args.queries, args.value_dim).from(first_query, first_column));
+    const bool rescaled = is_rescaled<Config>(args);
+    const auto store = [&](auto... change) {
+      store_sums<Element>(
+          output, rescaled, place.query_tile().base,
+          head.matrix(args.output, args.queries, args.value_dim).from(first_query, first_column),
+          change...);
+    };
+    if constexpr (kTakesGate) {
+      if (args.gate.data != nullptr) {
+        const Gate gate(args, head, first_query);
+        return store([&](int pass, int, const Chunk& chunk) {
+          return rescaled ? gate.template apply<BFloat>(pass, chunk)
+                          : gate.template apply<Element>(pass, chunk);
+        });
+      }
+    }
+    store();
   }
 
   static VOLTUR_DEVICE void run(const ForwardArguments& args) {
@@ -160,6 +177,7 @@ struct ForwardBlock {
       value_copy.move(kStep, 0);
     };
 
+    if (kTakesGate) Gate::prefetch(args, head, first_query);
     const QueryTile query_tile = place.query_tile();
     TileCopy<QueryTile, kWarpSize, Edge::kZero> query_copy(
         head.matrix(args.query, queries, args.key_dim).from(first_query, 0));

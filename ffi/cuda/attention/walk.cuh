@@ -125,10 +125,11 @@ VOLTUR_DEVICE void scale_row(Sums& sums, int i, float factor, bool alive) {
   for (int j = 0; j < Sums::kLaneColumns; ++j) sums.at[i][j] = alive ? sums.at[i][j] * factor : 0;
 }
 
-// Goes through a tile of the warp's own at `offset`, so that the writes are whole rows.
-template <class Element, int kRows, int kColumns>
+// Goes through a tile of the warp's own at `offset`, so that the writes are whole rows. Any
+// `change` is store_tile()'s.
+template <class Element, int kRows, int kColumns, class... Change>
 VOLTUR_DEVICE void store_sums(const Sums<kRows, kColumns>& sums, bool rescaled, uint32_t offset,
-                              const Matrix<Half>& target) {
+                              const Matrix<Half>& target, Change... change) {
   using Result = Sums<kRows, kColumns>;
   const SwizzledTile<Half, kRows, kColumns> tile{offset};
   const auto put = [&](auto type) {
@@ -141,7 +142,7 @@ VOLTUR_DEVICE void store_sums(const Sums<kRows, kColumns>& sums, bool rescaled, 
   };
   rescaled ? put(BFloat{}) : put(Element{});
   sync_warp();
-  store_tile<kWarpSize>(tile, target);
+  store_tile<kWarpSize>(tile, target, change...);
 }
 
 }  // namespace voltur

@@ -119,18 +119,39 @@ VOLTUR_DEVICE void copy_tile(const Matrix<const Half>& source, const Tile& tile)
   copy.land(tile);
 }
 
-// Writes out a tile. The target's rows are whole, aligned chunks.
-template <int kThreads, class Tile>
-VOLTUR_DEVICE void store_tile(const Tile& tile, const Matrix<Half>& target) {
+// Writes out a tile, each chunk as change(pass, row in the tile, chunk) gives it. The target's rows
+// are whole, aligned chunks.
+template <int kThreads, class Tile, class Change>
+VOLTUR_DEVICE void store_tile(const Tile& tile, const Matrix<Half>& target, Change change) {
   using Grid = ChunkGrid<Tile, kThreads>;
   const Matrix<Half> share = Grid::share(target);
   Chunk chunks[Grid::kPasses];  // all reads first, or each would wait for the write before it
   Grid::for_each(tile,
                  [&](int pass, int, uint32_t from) { chunks[pass] = shared_load<Chunk>(from); });
   Grid::for_each(tile, [&](int pass, int row, uint32_t) {
-    if (share.holds(row, 0)) global_store(share.at(row, 0), chunks[pass]);
+    const Chunk chunk = change(pass, Grid::row() + row, chunks[pass]);
+    if (share.holds(row, 0)) global_store(share.at(row, 0), chunk);
   });
 }
+
+template <int kThreads, class Tile>
+VOLTUR_DEVICE void store_tile(const Tile& tile, const Matrix<Half>& target) {
+  store_tile<kThreads>(tile, target, [](int, int, const Chunk& chunk) { return chunk; });
+}
+
+// The chunks of another matrix that meet a thread's in store_tile(), by pass. Zeros past its edge.
+template <class Tile, int kThreads>
+struct MatchingChunks {
+  using Grid = ChunkGrid<Tile, kThreads>;
+  Chunk at[Grid::kPasses] = {};
+
+  VOLTUR_DEVICE void fetch(const Matrix<const Half>& matrix) {
+    const Matrix<const Half> share = Grid::share(matrix);
+    Grid::for_each(Tile{}, [&](int pass, int row, uint32_t) {
+      if (share.holds(row, 0)) at[pass] = global_load<Chunk>(share.at(row, 0));
+    });
+  }
+};
 
 // The same for any target, an element at a time, leaving out the tile's first rows or columns.
 template <int kThreads, class Tile>

@@ -116,7 +116,8 @@ class ProductBlock {
     const Grouped<const float*>& units = args_.row_units;
     row += thread_index();
     if (thread_index() >= kRows || row >= args_.rows) return {};
-    return {fetch_any(factors.data, group_ * factors.group_stride + row),
+    const int64_t span = kMatrices == 1 ? channel_ / args_.factor_span : 0;
+    return {fetch_any(factors.data, group_ * factors.group_stride + span * args_.rows + row),
             kRescaled && !kRescalesRows && units.data != nullptr
                 ? global_load<float>(units.data + group_ * units.group_stride + row)
                 : 1};

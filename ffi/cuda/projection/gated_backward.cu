@@ -24,10 +24,7 @@ class GatedBackwardEpilogue {
 
   VOLTUR_DEVICE void fetch(int row) {
     const Half* data = args_.cotangent.data + block_.group() * args_.cotangent.group_stride;
-    const Matrix<const Half> source = share(data, 1, row);
-    Grid::for_each(Block::result_tile(), [&](int pass, int first, uint32_t) {
-      if (source.holds(first, 0)) cotangents_[pass] = global_load<Chunk>(source.at(first, 0));
-    });
+    cotangents_.fetch(tile_of(data, 1, row));
   }
 
   VOLTUR_DEVICE void combine(typename Block::Sums& sums, uint32_t factor_stage) const {
@@ -42,7 +39,8 @@ class GatedBackwardEpilogue {
 
   VOLTUR_DEVICE void store(int row) {
     const int64_t first_row = int64_t{block_.group()} * args_.product.rows;
-    const Matrix<Half> target = share(args_.gradients + first_row * 2 * width(), 2, row);
+    const Matrix<Half> target =
+        Grid::share(tile_of(args_.gradients + first_row * 2 * width(), 2, row));
     Grid::for_each(Block::result_tile(), [&](int pass, int first, uint32_t offset) {
       if (!target.holds(first, 0)) return;
 #pragma unroll
@@ -50,7 +48,7 @@ class GatedBackwardEpilogue {
         const Chunk slopes = shared_load<Chunk>(offset + m * Block::ResultTile::kBytes);
         float values[kChunkHalves], cotangents[kChunkHalves];
         unpack<Stored>(slopes, values);
-        unpack<Stored>(cotangents_[pass], cotangents);
+        unpack<Stored>(cotangents_.at[pass], cotangents);
 #pragma unroll
         for (int i = 0; i < kChunkHalves; ++i) {
           values[i] *= cotangents[i];
@@ -93,16 +91,16 @@ class GatedBackwardEpilogue {
  private:
   VOLTUR_DEVICE int width() const { return plan::stored_channels(args_.product.channels); }
 
-  // This thread's chunks of the tile at `row`, in the first of `matrices` that lie side by side.
+  // From the tile at `row` on, in the first of `matrices` that lie side by side.
   template <class T>
-  VOLTUR_DEVICE Matrix<T> share(T* data, int matrices, int row) const {
-    return Grid::share(Matrix<T>{data, matrices * width(), args_.product.rows, width()}.from(
-        row, block_.first_channel()));
+  VOLTUR_DEVICE Matrix<T> tile_of(T* data, int matrices, int row) const {
+    return Matrix<T>{data, matrices * width(), args_.product.rows, width()}.from(
+        row, block_.first_channel());
   }
 
   const Block& block_;
   const GatedBackwardArguments& args_;
-  Chunk cotangents_[Grid::kPasses] = {};
+  MatchingChunks<typename Block::ResultTile, Block::kThreads> cotangents_;
   float scales_[2], bias_sums_[2][kChunkHalves] = {};
 };
 

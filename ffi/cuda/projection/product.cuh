@@ -28,11 +28,10 @@ class XCopy : public TileCopy<typename Block::XTile, Block::kThreads, kEdge> {
 template <class Block>
 class WeightCopy {
   using Copy = TileCopy<typename Block::WeightTile, Block::kThreads, Edge::kZero>;
-  static_assert(Block::kMatrices == 2);
 
  public:
   VOLTUR_DEVICE explicit WeightCopy(const Block& block)
-      : copies_{Copy(block.weights(0)), Copy(block.weights(1))} {}
+      : copies_{Copy(block.weights(0)), Copy(block.weights(Block::kMatrices - 1))} {}
 
   VOLTUR_DEVICE void fetch(uint32_t stage) {
 #pragma unroll
@@ -47,7 +46,7 @@ class WeightCopy {
   }
 
  private:
-  Copy copies_[Block::kMatrices];
+  Copy copies_[kMaxMatrices];
 };
 
 // For shallow products: the weights stay in registers while tile after tile of x passes.

@@ -15,6 +15,8 @@ struct ProductArguments {
   Grouped<const float*> row_units, matrix_units;
   int rows, depth, channels;
   int row_blocks;  // see plan::ProjectionPlan
+  // With one matrix, the row factors are [channels / this, rows]. It is whole tiles of channels.
+  int factor_span = 0;
 };
 
 // The channels are cut into one or two parts of equal width, each an array of its own.
@@ -46,6 +48,14 @@ struct GatedBackwardArguments : GatedArguments {
   int partial_sums;
 };
 
+struct UpdateArguments {
+  ProductArguments product;
+  Grouped<const Half*> residual;  // like the output, or null
+  Half* output;
+  Dtype dtype;
+};
+
+void launch_update(const plan::ProjectionPlan&, const UpdateArguments&, Stream);
 void launch_gated(const plan::ProjectionPlan&, bool channel_major, const GatedForwardArguments&,
                   Stream);
 void launch_gated_backward(const plan::ProjectionPlan&, const GatedBackwardArguments&, Stream);

@@ -17,7 +17,7 @@ from voltur._ops.attention_op import Attention
 
 
 def _check_sizes(op: Attention, query: jax.Array, key: jax.Array, value: jax.Array) -> None:
-    axes = "[..., heads, length, dim]" if op.heads_first else "[..., length, heads, dim]"
+    axes = "[..., heads, length, dim]" if op.layout == "heads" else "[..., length, heads, dim]"
     if query.ndim < 3:
         raise ValueError(f"query has shape {query.shape}; expected {axes}")
     if (
@@ -150,7 +150,7 @@ def dot_product_attention(
         raise ValueError(f"logits_soft_cap is {cap}; expected None or a number from 1e-30 to 1e30")
     op = Attention(
         checks.number("scale", scale),
-        checks.one_of("layout", layout, ("seq", "heads")) == "heads",
+        checks.one_of("layout", layout, ("seq", "heads")),
         cap,
         *_band(is_causal, local_window_size),
         statistics=bool(return_residual),

@@ -1,6 +1,7 @@
 """Attention on operands of rank 4: its reference, and its calls to the handlers."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -17,6 +18,34 @@ from voltur._sharding import Axes
 
 HALF_PEAK = 2.0**15  # see ffi/cuda/common/rescale.cuh
 WEIGHT_SHIFT = 14  # the backward pass holds weights times 2^14, so that small ones survive float16
+
+
+# In the order of kOrders in ffi/attention.cc: where the batch, the heads and the rows lie.
+LAYOUTS = {"seq": (0, 2, 1), "heads": (0, 1, 2), "columns": (1, 2, 0)}
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Stands for packed[:, :, index], which the handlers read in place."""
+
+    packed: jax.Array
+    index: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.packed.shape[:2], *self.packed.shape[3:])
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.packed.dtype
+
+
+def _whole(x: Any) -> Any:
+    return x.packed if isinstance(x, Slot) else x
 
 
 class Operands(NamedTuple):
@@ -37,7 +66,7 @@ class Attention:
 
     name: ClassVar[str] = "dot_product_attention"
     scale: float
-    heads_first: bool
+    layout: str
     soft_cap: float  # zero for none
     before: int  # query i sees the keys from i - before to i + after
     after: int
@@ -48,12 +77,18 @@ class Attention:
         return dataclasses.replace(self, statistics=True)
 
     def by_head(self, x: jax.Array) -> jax.Array:
-        return x if self.heads_first else x.swapaxes(-2, -3)
+        """As [..., heads, rows, dim]. But for columns, this is its own inverse."""
+        if self.layout == "columns":
+            x = x.swapaxes(0, 1)
+        return x if self.layout == "heads" else x.swapaxes(-2, -3)
+
+    def batch(self, x: jax.Array) -> int:
+        return x.shape[LAYOUTS[self.layout][0]]
 
     def sizes(self, x: jax.Array) -> tuple[int, int, int]:
         """Heads, length and head dim."""
-        first, second, dim = x.shape[-3:]
-        return (first, second, dim) if self.heads_first else (second, first, dim)
+        _, heads, rows = LAYOUTS[self.layout]
+        return x.shape[heads - 4], x.shape[rows - 4], x.shape[-1]
 
     def reference(self, operands: Arrays) -> Arrays:
         x = Operands(*operands)
@@ -99,7 +134,7 @@ class Attention:
 
     def axes(self, operands: Arrays) -> tuple[Sequence[Axes], Sequence[Axes]]:
         table = ("batch", "heads", None, None)
-        vectors = table if self.heads_first else ("batch", None, "heads", None)
+        vectors = table if self.layout == "heads" else ("batch", None, "heads", None)
         return [vectors] * 3 + [table] * 5, [vectors, table][: 1 + self.statistics]
 
     def _stored_bias_keys(self, x: Operands) -> int | None:
@@ -114,7 +149,7 @@ class Attention:
         key_heads, keys, value_dim = self.sizes(x.value)
         pitch = self._stored_bias_keys(x)
         return _plan.Attention(
-            *(1, len(x.query), heads, key_heads, queries, keys, key_dim, value_dim),
+            *(1, self.batch(x.query), heads, key_heads, queries, keys, key_dim, value_dim),
             scale=self.scale,
             is_capped=bool(self.soft_cap),
             has_bias=x.bias is not None,
@@ -147,10 +182,10 @@ class Attention:
         return call_handler(
             library,
             handler,
-            (*x[:7], *more),
+            tuple(map(_whole, (*x[:7], *more))),
             results,
             scale=self.scale,
-            heads_first=self.heads_first,
+            layout=list(LAYOUTS).index(self.layout),
             soft_cap=self.soft_cap,
             before=self.before,
             after=self.after,
@@ -162,16 +197,21 @@ class Attention:
         peaks, halves = call_handler(
             library,
             "attention_rescale",
-            (array, lengths),
+            (_whole(array), lengths),
             (
-                ((len(array), key_heads, 1, 1), "float32"),
+                ((self.batch(array), key_heads, 1, 1), "float32"),
                 (array.shape, "float16") if convert else None,
             ),
-            heads_first=self.heads_first,
+            layout=list(LAYOUTS).index(self.layout),
+            slot=array.index if isinstance(array, Slot) else 0,
         )
         return peaks, halves if convert else array
 
-    def forward(self, library: Library, operands: Arrays) -> Arrays:
+    def takes_gate(self, operands: Arrays) -> bool:
+        return self._problem(Operands(*operands)).takes_gate()
+
+    def forward(self, library: Library, operands: Arrays, gate: Arrays = (None, None)) -> Arrays:
+        """`gate` is one like the output, and its bias [1, heads, 1, dim]."""
         x = self._stored(Operands(*operands))
         (heads, queries, _), (key_heads, keys, value_dim) = self.sizes(x.query), self.sizes(x.value)
         key_peaks = value_peaks = None
@@ -183,10 +223,10 @@ class Attention:
             library,
             "attention",
             x,
-            (x.sinks, key_peaks, value_peaks),
+            (x.sinks, key_peaks, value_peaks, *gate),
             (
                 ((*x.query.shape[:-1], value_dim), x.query.dtype),
-                ((len(x.query), heads, queries, 2), "float32") if self.statistics else None,
+                ((self.batch(x.query), heads, queries, 2), "float32") if self.statistics else None,
             ),
         )
         return (output[..., : operands[2].shape[-1]], statistics)[: 1 + self.statistics]
@@ -200,7 +240,7 @@ class Attention:
         HeadFactors (see ffi/cuda/attention/attention.h).
         """
         key_heads, _, value_dim = self.sizes(x.value)
-        ones = jnp.ones_like(x.query, "float32", (len(x.query), key_heads, 1, 1))
+        ones = jnp.ones_like(cotangent, "float32", (self.batch(x.query), key_heads, 1, 1))
         rescaled = rescale.is_needed(x.query, library)
         arrays = [x.query, x.key, x.value, cotangent]
         lengths = [x.query_lengths, x.key_lengths, x.key_lengths, x.query_lengths]
@@ -226,15 +266,27 @@ class Attention:
         cotangents: Arrays,
         wanted: Sequence[bool],
     ) -> Arrays:
-        given, want = Operands(*operands), Operands(*wanted)
         output, statistics = recorded
+        products = output.astype(jnp.float32) * cotangents[0].astype(jnp.float32)
+        return self.gradients(library, operands, statistics, cotangents[0], products, wanted)
+
+    def gradients(
+        self,
+        library: Library,
+        operands: Arrays,
+        statistics: jax.Array,
+        upstream: jax.Array,
+        products: jax.Array,
+        wanted: Sequence[bool],
+    ) -> Arrays:
+        """From the output's cotangent, and its float32 products with the output."""
+        given, want = Operands(*operands), Operands(*wanted)
         top, total = jnp.split(statistics, 2, -1)
         alive = total != 0
-        products = output.astype(jnp.float32) * cotangents[0].astype(jnp.float32)
         delta = jnp.where(alive, self.by_head(products.sum(-1, keepdims=True)), 0)
 
         x, cotangent, bound, factors = self._in_range(
-            library, self._stored(given), _whole_chunks(cotangents[0])
+            library, self._stored(given), _whole_chunks(upstream)
         )
         shift = jnp.where(alive, WEIGHT_SHIFT - jnp.log2(total), -jnp.inf)
         share = delta / jnp.repeat(bound, delta.shape[1] // bound.shape[1], axis=1)
@@ -244,7 +296,7 @@ class Attention:
         gradients: list[Any] = [None] * len(given)
         for indices in ([0], [1, 2]):
             if any(want[i] for i in indices):
-                kinds = tuple((x[i].shape, output.dtype) if want[i] else None for i in indices)
+                kinds = tuple((x[i].shape, upstream.dtype) if want[i] else None for i in indices)
                 results = self._call(library, "attention_backward", x, more, kinds)
                 for i, y in zip(indices, results, strict=True):
                     gradients[i] = None if y is None else y[..., : given[i].shape[-1]]

@@ -47,6 +47,23 @@ def optional_vector(name: str, value: Any, size: int) -> jax.Array | None:
     return None if value is None else shaped(name, floating(name, value), (size,))
 
 
+def row_mask(name: str, value: Any, shape: Sequence[int]) -> jax.Array | None:
+    """A boolean or a number for each row."""
+    if value is None:
+        return None
+    mask = shaped(name, array(name, value), shape)
+    if jnp.issubdtype(mask.dtype, jnp.integer):
+        return mask.astype(jnp.float32)
+    return mask if mask.dtype == jnp.bool_ else floating(name, mask)
+
+
+def epsilon(value: Any) -> float:
+    eps = number("eps", value)
+    if eps < 0:
+        raise ValueError(f"eps is {eps}; expected a number that is not negative")
+    return eps
+
+
 def with_last_axis(name: str, value: Any) -> jax.Array:
     result = floating(name, value)
     if result.ndim == 0:
@@ -80,9 +97,15 @@ def require_dtype(name: str, value: Any, dtypes: Sequence[str]) -> None:
         raise Unsupported(f"{name} is {value.dtype}, and the kernels take {' or '.join(dtypes)}")
 
 
+def pad_axis(x: jax.Array, axis: int, size: int) -> jax.Array:
+    widths = [(0, 0)] * len(x.shape)
+    widths[axis] = (0, size - x.shape[axis])
+    return x if x.shape[axis] == size else jnp.pad(x, widths)
+
+
 def pad_last_axis(x: jax.Array, size: int) -> jax.Array:
-    return (
-        x
-        if x.shape[-1] == size
-        else jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, size - x.shape[-1])])
-    )
+    return pad_axis(x, -1, size)
+
+
+def pad_to_multiple(x: jax.Array, axis: int, step: int) -> jax.Array:
+    return pad_axis(x, axis, -(-x.shape[axis] // step) * step)

@@ -106,10 +106,8 @@ def _norm(
     x = checks.with_last_axis("x", x)
     scale = checks.optional_vector("scale", scale, x.shape[-1])
     offset = checks.optional_vector("offset", offset, x.shape[-1])
-    eps = checks.number("eps", eps)
-    if eps < 0:
-        raise ValueError(f"eps is {eps}; expected a number that is not negative")
-    output: jax.Array = _call.run(Norm(eps, center), implementation, (x, scale, offset))[0]
+    op = Norm(checks.epsilon(eps), center)
+    output: jax.Array = _call.run(op, implementation, (x, scale, offset))[0]
     return output
 
 

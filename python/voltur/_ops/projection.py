@@ -211,12 +211,7 @@ def gated_dual_proj(
     channels = wp.shape[1]
     bp = checks.optional_vector("bp", bp, channels)
     bg = checks.optional_vector("bg", bg, channels)
-    if mask is not None:
-        mask = checks.shaped("mask", checks.array("mask", mask), x.shape[:-1])
-        if jnp.issubdtype(mask.dtype, jnp.integer):
-            mask = mask.astype(jnp.float32)
-        elif mask.dtype != jnp.bool_:
-            mask = checks.floating("mask", mask)
+    mask = checks.row_mask("mask", mask, x.shape[:-1])
     if split and channels % 2:
         raise ValueError(f"wp has {channels} channels; expected an even number with split=True")
     op = GatedProjection(

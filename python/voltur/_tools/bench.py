@@ -13,7 +13,8 @@ import jax
 import voltur
 from voltur import _dispatch
 from voltur._tools import terminal, timing
-from voltur._tools.workloads import WORKLOADS, Call, Problem
+from voltur._tools.problem import Call, Problem
+from voltur._tools.workloads import WORKLOADS
 
 COPY_BYTES = 2**30
 MATRIX_SIZE = 8192

@@ -10,7 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import voltur
+from voltur._ops import alphafold, fused
 from voltur._tools import oracle
+
+
+def function_of(op: str) -> Callable[..., Any]:
+    """A public op, or a piece of one."""
+    return next(getattr(home, op) for home in (voltur, fused, alphafold) if hasattr(home, op))
 
 
 def _is_array(x: Any) -> bool:
@@ -25,9 +31,7 @@ class Sample:
 
     @property
     def _arguments(self) -> dict[str, Any]:
-        return (
-            inspect.signature(getattr(voltur, self.op)).bind(*self.args, **self.options).arguments
-        )
+        return inspect.signature(function_of(self.op)).bind(*self.args, **self.options).arguments
 
     @property
     def arrays(self) -> dict[str, Any]:
@@ -37,15 +41,18 @@ class Sample:
     def differentiable(self) -> list[str]:
         return [name for name, x in self.arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
 
+    def call(self, implementation: str | None) -> Callable[[Any], Any]:
+        """From `arrays` to the result."""
+        op = function_of(self.op)
+        return lambda arrays: op(**self._arguments | arrays, implementation=implementation)
+
     def program(self, implementation: str | None, wanted: list[str]) -> Callable[[Any, Any], Any]:
         """From `arrays` and a cotangent to the result and the wanted gradients."""
+        op = self.call(implementation)
 
         def run(arrays: dict[str, Any], cotangent: Any) -> Any:
-            def op(varied: dict[str, Any]) -> Any:
-                arguments = self._arguments | arrays | varied
-                return getattr(voltur, self.op)(**arguments, implementation=implementation)
-
-            result, pull_back = jax.vjp(op, {name: arrays[name] for name in wanted})
+            varied = {name: arrays[name] for name in wanted}
+            result, pull_back = jax.vjp(lambda varied: op(arrays | varied), varied)
             return result, pull_back(cotangent)[0]
 
         return run
@@ -55,13 +62,13 @@ class Sample:
         result, pull_back = oracle.vjp(self.op, *self.args, **self.options)
         rng = np.random.default_rng(1)
 
-        def draw(y: Any) -> Any:
+        def draw(y: Any, like: Any) -> Any:
             # Under pure noise, a gradient that is one long sum can cancel to any degree.
             y = np.where(np.isfinite(y), y, 0)
             leaning = rng.standard_normal(y.shape) + y / (np.sqrt(np.mean(y**2)) or 1)
-            return (cotangent_size * leaning).astype(self.args[0].dtype)
+            return (cotangent_size * leaning).astype(like.dtype)
 
-        cotangent = jax.tree.map(draw, result)
+        cotangent = jax.tree.map(draw, result, jax.eval_shape(self.call("xla"), self.arrays))
         return result, cotangent, pull_back(cotangent)
 
 

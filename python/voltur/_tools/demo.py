@@ -40,10 +40,10 @@ def main(implementations: Sequence[str], residues: int | None, rows: int | None)
     lines, failed = [], False
     with jax.default_device(device):
         model = Evoformer(residues, rows)
-        expected = model.compile(half=False)[0]()
+        expected = model.compile("float32")[0]()
         for name in ["xla", *(library.name for library in libraries)]:
             with voltur.colabfold.install(name):
-                block, program = model.compile(half=True, kernels=name != "xla")
+                block, program = model.compile("float16", kernels=name != "xla")
             error = model.error(block(), expected)
             used = "custom_call @voltur_" in program
             failed |= name != "xla" and not (used and error <= TOLERANCE)

@@ -14,11 +14,12 @@ import voltur
 from voltur._tools import oracle
 
 
-def _block(half: bool, kernels: bool, extra_msa: bool) -> Any:
+def _block(dtype: str, kernels: bool, extra_msa: bool) -> Any:
     model = config.model_config("model_1_ptm").model
     settings, evoformer = model.global_config, model.embeddings_and_evoformer.evoformer
     settings.zero_init = False
-    settings.bfloat16, settings.half_dtype = half, "float16"
+    settings.bfloat16 = dtype != "float32"
+    settings.half_dtype = dtype if settings.bfloat16 else "float16"
     settings.update(voltur.colabfold.dispatch() | {"use_pallas": kernels})
     evoformer.triangle_multiplication_incoming.fuse_projection_weights = True  # as in ColabFold
     evoformer.triangle_multiplication_outgoing.fuse_projection_weights = True
@@ -45,11 +46,12 @@ def _random_parameter(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
 
 
 class Evoformer:
-    """Inputs and weights. The last three residues and two rows are padding."""
+    """Inputs and weights. The last three residues are padding, and two rows if there are more."""
 
     def __init__(self, residues: int, rows: int, extra_msa: bool = False) -> None:
         rng = np.random.default_rng(0)
-        live_residues, live_rows = np.arange(residues) < residues - 3, np.arange(rows) < rows - 2
+        live_residues = np.arange(residues) < residues - 3
+        live_rows = np.arange(rows) < max(rows - 2, 2)
         self._live = {
             "msa": np.outer(live_rows, live_residues),
             "pair": np.outer(live_residues, live_residues),
@@ -61,16 +63,31 @@ class Evoformer:
         self._extra_msa = extra_msa
         self._inputs = jax.tree.map(lambda x: jnp.asarray(x, "float32"), (activations, self._live))
         self._key = jax.random.key(0)
-        shapes = jax.eval_shape(_block(False, False, extra_msa).init, self._key, self._inputs)
+        shapes = jax.eval_shape(_block("float32", False, extra_msa).init, self._key, self._inputs)
         self._parameters = jax.tree_util.tree_map_with_path(_random_parameter, shapes)
 
-    def compile(self, half: bool, kernels: bool = False) -> tuple[Callable[[], Any], str]:
+    def arguments(self, dtype: str) -> tuple[Any, ...]:
+        return self._parameters, self._key, jax.tree.map(lambda x: x.astype(dtype), self._inputs)
+
+    def function(self, dtype: str, kernels: bool = False, gradient: bool = False) -> Any:
+        """Of `arguments`. The gradient is the activations', for the live outputs' squares."""
+
+        def forward(*args: Any) -> Any:
+            # Ampere would otherwise round the yardstick's float32 products to 11 bits.
+            with jax.default_matmul_precision("highest" if dtype == "float32" else None):
+                return _block(dtype, kernels, self._extra_msa).apply(*args)
+
+        def backward(parameters: Any, key: Any, inputs: Any) -> Any:
+            masks = inputs[1]
+            outputs, pull_back = jax.vjp(lambda x: forward(parameters, key, (x, masks)), inputs[0])
+            return pull_back(jax.tree.map(lambda y, m: y * m[..., None], outputs, masks))[0]
+
+        return backward if gradient else forward
+
+    def compile(self, dtype: str, **options: bool) -> tuple[Callable[[], Any], str]:
         """A call of the block, and its program's text."""
-        dtype = "float16" if half else "float32"
-        args = (self._parameters, self._key, jax.tree.map(lambda x: x.astype(dtype), self._inputs))
-        # Ampere would otherwise round the yardstick's float32 products to 11 bits.
-        with jax.default_matmul_precision(None if half else "highest"):
-            lowered = jax.jit(_block(half, kernels, self._extra_msa).apply).lower(*args)
+        args = self.arguments(dtype)
+        lowered = jax.jit(self.function(dtype, **options)).lower(*args)
         compiled = lowered.compile()
         return lambda: compiled(*args), lowered.as_text()
 

@@ -7,18 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-Wide = NDArray[np.float64]
-Pullback = Callable[[Any], dict[str, Wide]]
+from voltur._tools import oracle_alphafold
+from voltur._tools.tape import Pullback, Wide, differentiated, sum_like, wide
 
 # Relative L2 error against the oracle on the same rounded inputs.
 TOLERANCE = {"float16": 1e-3, "bfloat16": 6e-3, "float32": 1e-5}
 GRADIENT_SLACK = 3
-
-
-def wide(x: Any) -> Wide:
-    return np.asarray(x).astype(np.float64)
 
 
 def relative_error(actual: Any, expected: Any) -> float:
@@ -30,13 +25,6 @@ def relative_error(actual: Any, expected: Any) -> float:
     actual, expected = (np.where(same_infinity, 0, x) for x in (actual, expected))
     size = np.linalg.norm(expected) or 1
     return float(np.linalg.norm(actual - expected) / size)
-
-
-def _sum_like(x: Wide, like: Any) -> Wide:
-    """Undoes a broadcast."""
-    shape = (1,) * (x.ndim - np.ndim(like)) + np.shape(like)
-    total: Wide = x.sum(tuple(axis for axis, size in enumerate(shape) if size == 1))
-    return total.reshape(np.shape(like))
 
 
 def _attention(
@@ -97,8 +85,8 @@ def _attention(
             "query": turn(d_products @ k),
             "key": shared(d_products.swapaxes(-1, -2) @ q),
             "value": shared(weights[..., :-1].swapaxes(-1, -2) @ dy),
-            "bias": _sum_like(d_logits[..., :-1], bias),
-            "sinks": _sum_like(d_logits[..., -1].sum(-1), sinks),
+            "bias": sum_like(d_logits[..., :-1], bias),
+            "sinks": sum_like(d_logits[..., -1].sum(-1), sinks),
         }
 
     output = turn(weights @ v)
@@ -114,7 +102,7 @@ def _rms_norm(x: Any, scale: Any = None, *, eps: float = 1e-6) -> tuple[Any, Pul
         along = np.mean(d_normal * normal, axis=-1, keepdims=True)
         return {
             "x": (d_normal - normal * along) / size,
-            "scale": _sum_like(wide(cotangent) * normal, scale),
+            "scale": sum_like(wide(cotangent) * normal, scale),
         }
 
     return normal * factor, pull_back
@@ -132,7 +120,7 @@ def _layer_norm(
         gradients = inner(cotangent)
         return gradients | {
             "x": centred(gradients["x"]),
-            "offset": _sum_like(wide(cotangent), offset),
+            "offset": sum_like(wide(cotangent), offset),
         }
 
     return y if offset is None else y + wide(offset), pull_back
@@ -193,6 +181,7 @@ _OPS: dict[str, Callable[..., tuple[Any, Pullback]]] = {
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "gated_dual_proj": _gated_dual_proj,
+    **{formula.__name__: differentiated(formula) for formula in oracle_alphafold.FORMULAS},
 }
 
 
@@ -200,8 +189,8 @@ def vjp(op: str, *args: Any, **options: Any) -> tuple[Any, Pullback]:
     return _OPS[op](*args, **options)
 
 
-def _value_of(op: str) -> Callable[..., Any]:
+def __getattr__(op: str) -> Callable[..., Any]:
+    """Each op by its name, giving only its result."""
+    if op not in _OPS:
+        raise AttributeError(op)
     return lambda *args, **options: vjp(op, *args, **options)[0]
-
-
-dot_product_attention, layer_norm, rms_norm, gated_dual_proj = map(_value_of, _OPS)

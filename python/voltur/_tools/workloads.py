@@ -3,7 +3,6 @@
 import importlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -12,20 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import voltur
-from voltur._tools import oracle
-
-Call = tuple[Callable[..., Any], tuple[Any, ...]]
-
-
-@dataclass
-class Problem:
-    function: Callable[..., Any]  # which also takes `implementation`
-    args: tuple[Any, ...]
-    # Each peer's ways of doing the same work. The fastest counts.
-    peers: dict[str, list[Call]]
-    operations: float
-    # The error of a result, on a sample that float64 on the CPU can afford.
-    error: Callable[[Any], float]
+from voltur._tools import alphafold_workloads, oracle
+from voltur._tools.problem import Call, Problem
 
 
 def _normal(seed: int, *shape: int, dtype: Any) -> jax.Array:
@@ -248,3 +235,4 @@ for _name in (
     *("causal attention 4x16x4096x64, f+b", "layer norm 589824x128", _GATED, f"{_GATED}, f+b"),
 ):
     WORKLOADS[f"{_name}, bfloat16"] = partial(WORKLOADS[_name], dtype="bfloat16")
+WORKLOADS |= alphafold_workloads.WORKLOADS

@@ -35,6 +35,14 @@ class PatchLayout {
   VOLTUR_DEVICE uint32_t row(int slot) const { return index_[slot] / 16; }
   VOLTUR_DEVICE uint32_t column(int slot) const { return index_[slot] % 16; }
 
+  // A copy whose addresses are not hoisted out of loops.
+  VOLTUR_DEVICE PatchLayout afresh() const {
+    PatchLayout copy = *this;
+#pragma unroll
+    for (uint32_t& index : copy.index_) index = unhoisted(index) % 256;
+    return copy;
+  }
+
   // Rounds a patch into the first 16 rows of a tile.
   template <class T, class Tile>
   VOLTUR_DEVICE void store(const Patch& patch, const Tile& tile, uint32_t warp_column,
@@ -57,6 +65,12 @@ using PatchOperand = WmmaOperand;
 template <bool kLeft, bool kTransposed, class Tile>
 VOLTUR_DEVICE PatchOperand load_patch(const Tile& tile, int row, uint32_t warp_column, int column) {
   return wmma_load<kLeft, !kTransposed>(tile.at(0, warp_column, row, column), Tile::kPitch / 2);
+}
+
+// From global memory, where its 256 numbers lie in plan::patch_order().
+template <bool kLeft>
+VOLTUR_DEVICE PatchOperand load_packed_patch(const Half* patch) {
+  return wmma_load_global<kLeft>(patch);
 }
 
 template <class T, bool kTransposed>

@@ -1,0 +1,44 @@
+// Multiplies a warp's output by sigmoid(gate + its bias) on the way out.
+#pragma once
+
+#include "cuda/attention/head.cuh"
+#include "cuda/common/sigmoid.cuh"
+
+namespace voltur {
+
+template <int kRows, int kColumns>
+class OutputGate {
+  using Gates = MatchingChunks<SwizzledTile<Half, kRows, kColumns>, kWarpSize>;
+
+ public:
+  static VOLTUR_DEVICE void prefetch(const ForwardArguments& args, const Head& head, int query) {
+    query += lane_index();
+    if (args.gate.data != nullptr && query < args.queries) prefetch_line(head.at(args.gate, query));
+  }
+
+  // Rows past the length may hold anything, so their gates are not read.
+  VOLTUR_DEVICE OutputGate(const ForwardArguments& args, const Head& head, int query) {
+    gates_.fetch(head.matrix(args.gate, head.queries(args), args.value_dim).from(query, 0));
+    const int column = Gates::Grid::column();
+    if (args.gate_bias.data != nullptr && column < args.value_dim) {
+      bias_ = global_load<Chunk>(head.at(args.gate_bias, 0, column));
+    }
+  }
+
+  template <class T>
+  VOLTUR_DEVICE Chunk apply(int pass, const Chunk& chunk) const {
+    float values[kChunkHalves], gates[kChunkHalves], biases[kChunkHalves];
+    unpack<T>(chunk, values);
+    unpack<T>(gates_.at[pass], gates);
+    unpack<T>(bias_, biases);
+#pragma unroll
+    for (int i = 0; i < kChunkHalves; ++i) values[i] *= sigmoid(gates[i] + biases[i]).value;
+    return bit_cast<Chunk>(round_to<T>(values));
+  }
+
+ private:
+  Gates gates_;
+  Chunk bias_{};
+};
+
+}  // namespace voltur

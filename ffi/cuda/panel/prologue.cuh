@@ -1,0 +1,146 @@
+// How rows reach a panel. Eight lanes share four consecutive rows, so a block needs two threads for
+// each of its rows. A normalised row is at most sqrt(depth), which float16 holds whatever it was.
+#pragma once
+
+#include "cuda/common/rescale.cuh"
+#include "cuda/panel/product.cuh"
+
+namespace voltur {
+
+template <class T, int kSlabs>
+class PanelRows {
+  static constexpr int kRows = 4, kLanes = kSlab / kChunkHalves;
+  using Run = std::conditional_t<sizeof(T) == 2, Chunk, Vector<T, kChunkHalves>>;
+
+ public:
+  static VOLTUR_DEVICE uint32_t first_row() { return thread_index() / kLanes * kRows; }
+
+  // The matrix's rows are whole, aligned chunks.
+  VOLTUR_DEVICE void fetch(const Matrix<const T>& matrix) {
+    const Matrix<const T> share = matrix.from(first_row(), column(0));
+    depth_ = matrix.columns;
+#pragma unroll
+    for (int n = 0; n < kRows * kSlabs; ++n) {
+      const int row = n / kSlabs, slab = n % kSlabs;
+      if (share.holds(row, slab * kSlab)) {
+        runs_[row][slab] = global_load<Run>(share.at(row, slab * kSlab));
+      }
+    }
+  }
+
+  // Into float32, from a matrix whose columns are the rows. It has a multiple of 8 rows.
+  template <class Source>
+  VOLTUR_DEVICE void fetch_transposed(const Matrix<const Source>& matrix) {
+    const Matrix<const Source> share = matrix.from(column(0), first_row());
+    depth_ = matrix.rows;
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      if (!share.holds(slab * kSlab, 0)) continue;
+      if (matrix.pitch % kRows == 0) {
+#pragma unroll
+        for (int i = 0; i < kChunkHalves; ++i) {
+          const auto values = global_load<Vector<Source, kRows>>(share.at(slab * kSlab + i, 0));
+#pragma unroll
+          for (int row = 0; row < kRows; ++row)
+            runs_[row][slab].element[i] = to_float(values.element[row]);
+        }
+      } else {
+#pragma unroll
+        for (int n = 0; n < kChunkHalves * kRows; ++n) {
+          const int i = n / kRows, row = std::min(n % kRows, share.columns - 1);
+          runs_[n % kRows][slab].element[i] =
+              to_float(global_load<Source>(share.at(slab * kSlab + i, row)));
+        }
+      }
+    }
+  }
+
+  template <class Element>
+  VOLTUR_DEVICE void land_normalised(const Panel& panel, float eps) const {
+    const float share = 1.0f / depth_;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      float values[kSlabs][kChunkHalves], sum = 0, squares = 0;
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        widen(runs_[row][slab], values[slab]);
+#pragma unroll
+        for (float value : values[slab]) sum += value;
+      }
+      const float mean = sum_over_lanes(sum, kLanes) * share;
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const float shift = column(slab) < depth_ ? mean : 0;
+#pragma unroll
+        for (float& value : values[slab]) {
+          value -= shift;
+          squares = fmaf(value, value, squares);
+        }
+      }
+      const float factor = fast_rsqrt(fmaf(sum_over_lanes(squares, kLanes), share, eps));
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+#pragma unroll
+        for (float& value : values[slab]) value *= factor;
+        put(panel, row, slab, round_to<Element>(values[slab]));
+      }
+    }
+  }
+
+  // As they are. Where they must be rescaled, this calls note(row, its unit).
+  template <class Note>
+  VOLTUR_DEVICE void land(const Panel& panel, Note note) const {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      float peak = 0;
+      if constexpr (kIsRescaled<T>) {
+#pragma unroll
+        for (const Run& run : runs_[row]) peak = largest_finite<T>(run, peak);
+        peak = peak_above(max_over_lanes<kLanes>(peak));
+        if (column(0) == 0) note(first_row() + row, peak / kHalfPeak);
+      }
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const Chunk chunk = runs_[row][slab];
+        put(panel, row, slab, kIsRescaled<T> ? rescaled(chunk, peak) : chunk);
+      }
+    }
+  }
+
+ private:
+  static VOLTUR_DEVICE int column(int slab) {
+    return slab * kSlab + thread_index() % kLanes * kChunkHalves;
+  }
+
+  static VOLTUR_DEVICE void widen(const Run& run, float (&values)[kChunkHalves]) {
+    if constexpr (sizeof(T) == 2) {
+      unpack<T>(run, values);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kChunkHalves; ++i) values[i] = run.element[i];
+    }
+  }
+
+  template <class Value>
+  static VOLTUR_DEVICE void put(const Panel& panel, int row, int slab, const Value& value) {
+    const Slab tile = panel.slab(first_row() / kBand, slab);
+    if (slab < panel.slabs) shared_store(tile.at(first_row() % kBand, column(0), row, 0), value);
+  }
+
+  Run runs_[kRows][kSlabs] = {};
+  int depth_;
+};
+
+// Calls land(the PanelRows of x) in the threads that have any.
+template <class T, class Land>
+VOLTUR_DEVICE void with_rows(const Matrix<const T>& x, int bands, Land land) {
+  const auto fill = [&](auto rows) {
+    rows.fetch(x);
+    land(rows);
+  };
+  if (int(PanelRows<T, 1>::first_row()) >= bands * kBand) return;
+  x.columns <= 2 * kSlab ? fill(PanelRows<T, 2>{})
+                         : fill(PanelRows<T, plan::kMaxPanelDepth / kSlab>{});
+}
+
+}  // namespace voltur

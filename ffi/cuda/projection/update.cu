@@ -1,0 +1,56 @@
+// The outer product mean's update: factor * (x w + b) + residual, where a row has a factor for each
+// span of channels.
+#include "cuda/projection/product.cuh"
+
+namespace voltur {
+
+template <class StoredType>
+struct PlannedUpdate {
+  static constexpr plan::ProjectionTiles kTiles = plan::update_tiles(kArchitecture);
+  using Stored = StoredType;
+};
+
+template <class Block>
+struct UpdateEpilogue {
+  const Block& block;
+  const UpdateArguments& args;
+
+  VOLTUR_DEVICE void fetch(int) const {}
+
+  VOLTUR_DEVICE void combine(typename Block::Sums& sums, uint32_t factor_stage) const {
+    block.combine(sums, factor_stage,
+                  [](float (&values)[1], float factor) { values[0] *= factor; });
+  }
+
+  VOLTUR_DEVICE void store(int row) const {
+    const int rows = args.product.rows, width = args.product.channels;
+    const Half* residual = args.residual.data + block.group() * args.residual.group_stride;
+    MatchingChunks<typename Block::ResultTile, Block::kThreads> residuals;
+    residuals.fetch(Matrix<const Half>{residual, width, args.residual.data ? rows : 0, width}.from(
+        row, block.first_channel()));
+    const Matrix<Half> target{args.output + int64_t{block.group()} * rows * width, width, rows,
+                              width};
+    store_tile<Block::kThreads>(Block::result_tile(), target.from(row, block.first_channel()),
+                                [&](int pass, int, const Chunk& chunk) {
+                                  return add_chunks<typename Block::Stored>(chunk,
+                                                                            residuals.at[pass]);
+                                });
+  }
+};
+
+template <class Config>
+VOLTUR_KERNEL(Config::kTiles.threads(), Config::kTiles.resident_blocks)
+update_kernel(const UpdateArguments args) {
+  using Block = ProductBlock<Config, false>;
+  const Block block(args.product);
+  UpdateEpilogue<Block> epilogue{block, args};
+  run_product<Config>(block, epilogue);
+}
+
+void launch_update(const plan::ProjectionPlan& plan, const UpdateArguments& args, Stream stream) {
+  launch(args.dtype == Dtype::kFloat16 ? update_kernel<PlannedUpdate<Half>>
+                                       : update_kernel<PlannedUpdate<BFloat>>,
+         plan.launch, stream, args);
+}
+
+}  // namespace voltur

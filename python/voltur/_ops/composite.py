@@ -1,0 +1,147 @@
+"""Ops that one kernel runs, and that are also written out in norms and products.
+
+That one description gives the reference, the gradients, and the way for widths that the kernel
+lacks. The last two run on our norm kernels and the tensor cores.
+"""
+
+import abc
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from voltur import _plan
+from voltur._batching import Arrays
+from voltur._loader import Library
+from voltur._ops import checks, packing, rescale
+from voltur._ops.contraction import contract
+from voltur._ops.norm import Norm
+from voltur._sharding import varying_alike
+
+MOST_SECTIONS = 4  # each rounds the sum so far
+
+
+def _like(y: jax.Array, *others: jax.Array) -> jax.Array:
+    result: jax.Array = varying_alike((y, *others))[0]
+    return result
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _normalise(library: Library, norm: Norm, x: jax.Array) -> jax.Array:
+    return _like(norm.forward(library, (x, None, None))[0], x)
+
+
+def _normalise_back(library: Library, norm: Norm, x: jax.Array, cotangent: jax.Array) -> Arrays:
+    gradients = norm.backward(library, (x, None, None), (), (cotangent,), (True, False, False))
+    return (_like(gradients[0], x),)
+
+
+_normalise.defvjp(lambda library, norm, x: (_normalise(library, norm, x), x), _normalise_back)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(library: Library, x: jax.Array, weights: jax.Array) -> jax.Array:
+    depth, width, step = *weights.shape, _plan.MAX_PANEL_DEPTH
+    if not rescale.is_needed(x, library):
+        return x @ weights.astype(x.dtype)
+    if depth > MOST_SECTIONS * step or not packing.whole_chunks(depth, width):
+        return contract(library, "...d,dc->...c", x, weights, x.dtype)
+    # The panel kernel rescales x on its way in, where XLA would take three more passes.
+    total: Any = None
+    for first in range(0, depth, step):
+        section = packing.in_strips(packing.layer(weights[first : first + step], None))
+        total, _, _ = packing.call_panel(
+            *(library, "linear", (x, total, None), packing.packed(library, x, section)),
+            widths=(width, None, None),
+            **{"eps": 0, "normalise": False, "gated": False},
+            first_column=first,
+            depth=len(section[0]),
+        )
+    return _like(total, x)
+
+
+def _product_back(library: Library, operands: Arrays, cotangent: jax.Array) -> Arrays:
+    x, weights = operands
+    rows = [y.reshape(-1, y.shape[-1]) for y in (x, cotangent)]
+    gradient = contract(library, "rd,rc->dc", rows[0], rows[1], weights.dtype)
+    return _product(library, cotangent, weights.T), gradient
+
+
+_product.defvjp(lambda library, *operands: (_product(library, *operands), operands), _product_back)
+
+
+@dataclass(frozen=True)
+class Layers:
+    library: Library | None  # None for the reference
+
+    def normalise(self, x: jax.Array, eps: float) -> jax.Array:
+        norm = Norm(eps, center=True)
+        if self.library is None:
+            return norm.reference((x, None, None))[0]  # type: ignore[no-any-return]
+        return _normalise(self.library, norm, x)
+
+    def linear(self, x: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
+        """In float32 or wider."""
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        if self.library is None:
+            y = jnp.matmul(x, weights.astype(x.dtype), preferred_element_type=wide)
+        else:
+            y = _product(self.library, x, weights).astype(wide)
+        return y if bias is None else y + bias
+
+
+def finished(y: jax.Array, x: jax.Array, mask: Any = None, residual: Any = None) -> jax.Array:
+    """mask * y + residual, in x's dtype."""
+    if mask is not None:
+        y *= mask[..., None]
+    return (y if residual is None else y + residual).astype(x.dtype)
+
+
+class Composite(abc.ABC):
+    """The first operand is x."""
+
+    recording: ClassVar[None] = None
+
+    @abc.abstractmethod
+    def composed(self, layers: Layers, operands: Arrays) -> Arrays: ...
+
+    @abc.abstractmethod
+    def launch(self, operands: Arrays, sm: int) -> _plan.Launch | None:
+        """The fused kernel's, or None if it lacks these widths."""
+
+    @abc.abstractmethod
+    def fused(self, library: Library, operands: Arrays) -> Arrays: ...
+
+    def reference(self, operands: Arrays) -> Arrays:
+        return self.composed(Layers(None), operands)
+
+    def plan(self, operands: Arrays, sm: int, backward: bool) -> Sequence[_plan.Launch]:
+        x = operands[0]
+        checks.require_dtype("x", x, checks.HALVES)
+        for operand in operands:
+            checks.require_dtype("an operand", operand, ("bool", *checks.KERNEL_FLOATS))
+        launch = None if backward else self.launch(operands, sm)
+        return [launch or _plan.norm(x.size // x.shape[-1], x.shape[-1], 2, backward)]
+
+    def forward(self, library: Library, operands: Arrays) -> Arrays:
+        if self.launch(operands, library.sm) is None:
+            return self.composed(Layers(library), operands)
+        return self.fused(library, operands)
+
+    def backward(
+        self,
+        library: Library,
+        operands: Arrays,
+        recorded: Arrays,
+        cotangents: Arrays,
+        wanted: Sequence[bool],
+    ) -> Arrays:
+        def varied(chosen: Arrays) -> Arrays:
+            merged = [x if y is None else y for x, y in zip(operands, chosen, strict=True)]
+            return self.composed(Layers(library), tuple(merged))
+
+        chosen = tuple(x if want else None for x, want in zip(operands, wanted, strict=True))
+        return tuple(jax.vjp(varied, chosen)[1](cotangents)[0])

@@ -1,0 +1,75 @@
+"""XLA's products of two arrays, kept on the tensor cores in both passes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from voltur import _plan
+from voltur._batching import Arrays
+from voltur._loader import Library
+from voltur._ops import checks, rescale
+from voltur._sharding import Axes
+
+
+def contract(library: Library, equation: str, a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
+    """An einsum. Whatever the tensor cores cannot take goes as float16 times a power of two."""
+    if jnp.bfloat16 in (a.dtype, b.dtype) and _plan.has_bfloat16(library.sm):
+        a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+    elif (a.dtype, b.dtype) != (jnp.float16, jnp.float16):
+        (a, a_unit), (b, b_unit) = (
+            (x, 1) if x.dtype == jnp.float16 else rescale.to_halves(x) for x in (a, b)
+        )
+        product = jnp.einsum(equation, a, b, preferred_element_type=jnp.float32)
+        return (product * a_unit * b_unit).astype(dtype)
+    return jnp.einsum(equation, a, b, preferred_element_type=dtype)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Operands: two arrays of one dtype. Each letter stands in at least two of the three terms."""
+
+    name: ClassVar[str] = "contraction"
+    recording: ClassVar[None] = None
+    first: str
+    second: str
+    result: str
+    widens: bool = False  # a long sum of float16 gives float32
+
+    def _dtype(self, x: jax.Array) -> Any:
+        return jnp.float32 if self.widens and x.dtype == jnp.float16 else x.dtype
+
+    @property
+    def _equation(self) -> str:
+        return f"{self.first},{self.second}->{self.result}"
+
+    def reference(self, operands: Arrays) -> Arrays:
+        a, b = operands
+        return (jnp.einsum(self._equation, a, b, preferred_element_type=self._dtype(a)),)
+
+    def axes(self, operands: Arrays) -> tuple[Sequence[Axes], Sequence[Axes]]:
+        return [tuple(self.first), tuple(self.second)], [tuple(self.result)]
+
+    def plan(self, operands: Arrays, sm: int, backward: bool) -> Sequence[_plan.Launch]:
+        checks.require_dtype("x", operands[0], checks.HALVES)
+        return []
+
+    def forward(self, library: Library, operands: Arrays) -> Arrays:
+        a, b = operands
+        return (contract(library, self._equation, a, b, self._dtype(a)),)
+
+    def backward(
+        self,
+        library: Library,
+        operands: Arrays,
+        recorded: Arrays,
+        cotangents: Arrays,
+        wanted: Sequence[bool],
+    ) -> Arrays:
+        (a, b), (cotangent,) = operands, cotangents
+        return (
+            contract(library, f"{self.result},{self.second}->{self.first}", cotangent, b, a.dtype),
+            contract(library, f"{self.first},{self.result}->{self.second}", a, cotangent, b.dtype),
+        )

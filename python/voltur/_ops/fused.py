@@ -1,0 +1,270 @@
+"""The pieces of AlphaFold's modules, with the signatures of ColabFold's kernels.
+
+Where `keep` is not positive, a row gives zeros, or its residual.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from voltur import _call
+from voltur._batching import Arrays
+from voltur._ops import checks
+from voltur._ops.contraction import Contraction
+from voltur._ops.outer_update import OuterUpdate
+from voltur._ops.packed_attention import PackedAttention
+from voltur._ops.panel import Linear, Transition, TriangleInput, TriangleOutput
+from voltur._ops.shapes import Shapes
+
+Array = jax.Array
+Maybe = jax.Array | None
+
+
+def fold(scale: Maybe, offset: Maybe, weights: Maybe, bias: Maybe = None) -> Arrays:
+    """The wide layer that does to a normalised row what the norm's parameters and this one do."""
+    if weights is None:
+        return None, None
+    wide = jnp.promote_types(weights.dtype, jnp.float32)
+    weights = weights.astype(wide)
+    bias = jnp.zeros(weights.shape[1:], wide) if bias is None else bias.astype(wide)
+    if offset is not None:
+        bias += (offset.astype(wide)[:, None] * weights).sum(0)
+    return weights if scale is None else scale.astype(wide)[:, None] * weights, bias
+
+
+def _kept(keep: Any, rows: tuple[int, ...]) -> Maybe:
+    if keep is not None and jnp.shape(keep) == (math.prod(rows),):
+        keep = keep.reshape(rows)
+    keep = checks.row_mask("keep", keep, rows)
+    return keep if keep is None or keep.dtype == jnp.bool_ else keep > 0
+
+
+def _run(op: _call.Op, implementation: str | None, *operands: Any) -> Array:
+    output: Array = _call.run(op, implementation, operands)[0]
+    return output
+
+
+def packed_attention(
+    p: Array,
+    bias: Maybe,
+    kmask: Maybe,
+    gate_bias: Maybe = None,
+    *,
+    sm_scale: float,
+    column: bool = False,
+    trim: bool = False,
+    implementation: str | None = None,
+) -> Array:
+    s = Shapes()
+    p = s.first(
+        "p", p, "length batch slots heads dim" if column else "batch length slots heads dim"
+    )
+    if p.shape[2] not in (3, 4) or (p.shape[2] == 3 and gate_bias is not None):
+        raise ValueError(f"p has {p.shape[2]} slots; expected 4, or 3 with no gate_bias")
+    if kmask is not None:
+        kmask = s.fitted("kmask", checks.array("kmask", kmask), "batch length").astype(bool)
+    return _run(
+        PackedAttention(checks.number("sm_scale", sm_scale), bool(column), bool(trim)),
+        implementation,
+        *(p, s.optional("bias", bias, "heads length length"), kmask),
+        s.optional("gate_bias", gate_bias, "heads dim"),
+    )
+
+
+def ln_projection(
+    x: Array,
+    scale: Maybe,
+    offset: Maybe,
+    w: Maybe = None,
+    wb: Maybe = None,
+    keep: Maybe = None,
+    *,
+    eps: float = 1e-5,
+    bias: Maybe = None,
+    f8_slots: tuple[int, ...] = (),
+    f8_scales: object = None,
+    implementation: str | None = None,
+) -> tuple[Any, Any]:
+    if f8_slots:
+        raise ValueError(f"f8_slots is {f8_slots}; expected none, as the kernels write no float8")
+    s = Shapes()
+    x, norm = s.normalised(x, scale, offset)
+    if w is not None:
+        w = jax.lax.collapse(s.weights("w", w, "slots depth width").swapaxes(0, 1), 1)
+    if wb is not None:
+        wb = s.weights("wb", wb, "depth heads")
+    elif w is None:
+        raise ValueError("w and wb are both None; expected at least one")
+    operands = (x, *fold(*norm, w, bias), *fold(*norm, wb), _kept(keep, x.shape[:-1]), None)
+    output, _, side = _call.run(Linear(checks.epsilon(eps)), implementation, operands)
+    return output, side
+
+
+def output_projection(
+    o: Array,
+    w: Array,
+    b: Maybe,
+    residual: Maybe = None,
+    keep: Maybe = None,
+    *,
+    implementation: str | None = None,
+) -> Array:
+    s = Shapes()
+    o, w = s.first("o", o, "... depth"), s.weights("w", w, "depth width")
+    return _run(
+        *(Linear(None), implementation, o, w, s.optional("b", b, "width"), None, None),
+        _kept(keep, o.shape[:-1]),
+        None if residual is None else s.weights("residual", residual, "... width"),
+    )
+
+
+def transition(
+    x: Array,
+    scale: Maybe,
+    offset: Maybe,
+    w1: Array,
+    b1: Maybe,
+    w2: Array,
+    b2: Maybe,
+    keep: Maybe = None,
+    *,
+    eps: float = 1e-5,
+    add_input: bool = False,
+    gated: bool = False,
+    implementation: str | None = None,
+) -> Array:
+    s = Shapes()
+    x, norm = s.normalised(x, scale, offset)
+    w2 = s.weights("w2", w2, "hidden depth" if add_input else "hidden width")
+    s.sizes["inner"], s.sizes["width"] = len(w2) * (1 + gated), w2.shape[1]
+    first = fold(*norm, s.weights("w1", w1, "depth inner"), s.optional("b1", b1, "inner"))
+    return _run(
+        *(Transition(checks.epsilon(eps), gated, bool(add_input)), implementation),
+        *(x, *first, w2, s.optional("b2", b2, "width"), _kept(keep, x.shape[:-1])),
+    )
+
+
+def ln_gated_dual_proj(
+    x: Array,
+    scale: Maybe,
+    offset: Maybe,
+    wp: Array,
+    bp: Maybe,
+    wg: Array,
+    bg: Maybe,
+    mask: Maybe,
+    *,
+    eps: float = 1e-5,
+    implementation: str | None = None,
+) -> Arrays:
+    s = Shapes()
+    x, norm = s.normalised(x, scale, offset)
+    values = fold(*norm, s.weights("wp", wp, "depth width"), s.optional("bp", bp, "width"))
+    gates = fold(*norm, s.weights("wg", wg, "depth width"), s.optional("bg", bg, "width"))
+    if s.sizes["width"] % 2:
+        raise ValueError(f"wp has {s.sizes['width']} channels; expected an even number")
+    operands = (x, *values, *gates, checks.row_mask("mask", mask, x.shape[:-1]))
+    return _call.run(TriangleInput(checks.epsilon(eps)), implementation, operands)
+
+
+def trimul_epilogue_ln(
+    x_cm: Array,
+    x: Array,
+    in_scale: Maybe,
+    in_offset: Maybe,
+    scale: Maybe,
+    offset: Maybe,
+    wo: Array,
+    bo: Maybe,
+    wg: Array,
+    bg: Maybe,
+    keep: Maybe = None,
+    *,
+    eps: float = 1e-5,
+    add_input: bool = False,
+    implementation: str | None = None,
+) -> Array:
+    s = Shapes()
+    x, norm = s.normalised(x, in_scale, in_offset)
+    x_cm = s.fitted("x_cm", checks.floating("x_cm", x_cm), "inner ...")
+    if x_cm.dtype != x.dtype:
+        x_cm = x_cm.astype(jnp.promote_types(x_cm.dtype, jnp.float32))
+    width = "depth" if add_input else "width"
+    center = s.optional("scale", scale, "inner"), s.optional("offset", offset, "inner")
+    return _run(
+        *(TriangleOutput(checks.epsilon(eps), bool(add_input)), implementation, x, x_cm),
+        *fold(*center, s.weights("wo", wo, f"inner {width}"), s.optional("bo", bo, width)),
+        *fold(*norm, s.weights("wg", wg, f"depth {width}"), s.optional("bg", bg, width)),
+        _kept(keep, x.shape[:-1]),
+    )
+
+
+def opm_projection(
+    x: Array,
+    scale: Maybe,
+    offset: Maybe,
+    lw: Array,
+    lb: Maybe,
+    rw: Array,
+    rb: Maybe,
+    mask: Maybe,
+    *,
+    eps: float = 1e-5,
+    implementation: str | None = None,
+) -> Arrays:
+    s = Shapes()
+    x, norm = s.normalised(x, scale, offset)
+    left = fold(*norm, s.weights("lw", lw, "depth width"), s.optional("lb", lb, "width"))
+    right = fold(*norm, s.weights("rw", rw, "depth width"), s.optional("rb", rb, "width"))
+    both = [jnp.concatenate(pair, -1) for pair in zip(left, right, strict=True)]
+    operands = (x, *both, None, None, checks.row_mask("mask", mask, x.shape[:-1]), None)
+    return _call.run(Linear(checks.epsilon(eps), parts=2), implementation, operands)[:2]
+
+
+def opm_update(
+    lhs: Array,
+    t: Array,
+    bias: Maybe,
+    norm: Array,
+    residual: Maybe = None,
+    keep: Maybe = None,
+    *,
+    eps: float = 1e-3,
+    implementation: str | None = None,
+) -> Array:
+    s = Shapes()
+    lhs, t = s.first("lhs", lhs, "rows depth"), s.weights("t", t, "depth columns width")
+    norm = s.fitted("norm", checks.floating("norm", norm), "rows columns")
+    factors = 1 / (checks.epsilon(eps) + norm.astype(jnp.promote_types(lhs.dtype, jnp.float32)))
+    kept = _kept(keep, norm.shape)
+    return _run(
+        *(OuterUpdate(), implementation, lhs, t, s.optional("bias", bias, "width")),
+        factors if kept is None else jnp.where(kept, factors, 0),
+        None if residual is None else s.weights("residual", residual, "rows columns width"),
+    )
+
+
+def reassociated(left: Array, right: Array, w: Array, implementation: str | None) -> Arrays:
+    """opm_update's first two operands, for few rows: w [C, E, F] meets the right side first."""
+    t = _run(Contraction("ade", "cef", "acdf"), implementation, right, w)
+    return jax.lax.collapse(left.swapaxes(0, 1), 1), jax.lax.collapse(t, 0, 2)
+
+
+def opm_outer(left: Array, right: Array, w: Array, *, implementation: str | None = None) -> Array:
+    s = Shapes()
+    left, right = s.first("left", left, "rows B C"), s.weights("right", right, "rows D E")
+    (rows, count, inner), (_, columns, other) = left.shape, right.shape
+    s.sizes["C*E"] = inner * other
+    w = s.weights("w", w, "C*E F").reshape(inner, other, s.sizes["F"])
+    # The mean stays within float16 where the sum may not.
+    wide, rows = jnp.promote_types(left.dtype, jnp.float32), max(rows, 1)
+    mean = opm_update(
+        *reassociated(left, right, w, implementation),
+        bias=None,
+        norm=jnp.full((count, columns), rows, wide),
+        eps=0,
+        implementation=implementation,
+    )
+    return mean.astype(wide) * rows

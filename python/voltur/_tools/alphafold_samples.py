@@ -1,0 +1,106 @@
+"""Random calls of AlphaFold's modules and their pieces."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from voltur._tools.comparison import Sample
+
+
+class Draw:
+    def __init__(self, dtype: str = "float16", seed: int = 0) -> None:
+        self.rng, self.dtype = np.random.default_rng(seed), jnp.dtype(dtype)
+
+    def normal(self, *shape: int) -> Any:
+        return self.rng.standard_normal(shape).astype(self.dtype)
+
+    def weights(self, *shape: int, inputs: int | None = None) -> Any:
+        return (self.rng.standard_normal(shape) / np.sqrt(inputs or shape[0])).astype(self.dtype)
+
+    def layer(self, depth: int, width: int) -> tuple[Any, Any]:
+        return self.weights(depth, width), self.normal(width)
+
+    def norm(self, width: int) -> tuple[Any, Any]:
+        scale, offset = 0.2 * self.rng.standard_normal((2, width), np.float32)
+        return 1 + scale, offset
+
+    def mask(self, *shape: int) -> Any:
+        return self.rng.random(shape) < 0.8
+
+    def packed_attention(self, rows: int, length: int, dim: int, column: bool = False) -> Sample:
+        p = self.normal(*((length, rows) if column else (rows, length)), 4, 2, dim)
+        args = (p, self.normal(2, length, length), self.mask(rows, length), self.normal(2, dim))
+        return Sample("packed_attention", args, {"sm_scale": dim**-0.5, "column": column})
+
+    def ln_projection(self, rows: int, depth: int, width: int, heads: int) -> Sample:
+        w = self.weights(4, depth, width, inputs=depth) if width else None
+        wb = self.weights(depth, heads) if heads else None
+        args = (self.normal(rows, depth), *self.norm(depth), w, wb, self.mask(rows))
+        return Sample("ln_projection", args)
+
+    def output_projection(self, rows: int, depth: int, width: int) -> Sample:
+        args = (self.normal(rows, depth), *self.layer(depth, width), self.normal(rows, width))
+        return Sample("output_projection", (*args, self.mask(rows)))
+
+    def transition(self, rows: int, depth: int, hidden: int, activation: str = "relu") -> Sample:
+        w1, b1 = self.layer(depth, hidden * (1 + (activation == "swiglu")))
+        if activation == "relu":  # away from its kink, where any rounding changes a slope by 1
+            b1 = (7 * np.sign(b1)).astype(self.dtype)
+        args = (self.normal(rows, depth), *self.norm(depth), w1, b1, *self.layer(hidden, depth))
+        return Sample("transition", (*args, self.mask(rows)), {"activation": activation})
+
+    def ln_gated_dual_proj(self, rows: int, depth: int, inner: int) -> Sample:
+        layers = (*self.layer(depth, 2 * inner), *self.layer(depth, 2 * inner))
+        args = (self.normal(rows, depth), *self.norm(depth), *layers, self.normal(rows))
+        return Sample("ln_gated_dual_proj", args)
+
+    def trimul_epilogue_ln(self, rows: int, depth: int, inner: int) -> Sample:
+        product = 1e5 * self.rng.standard_normal((inner, rows), np.float32)
+        args = (product, self.normal(rows, depth), *self.norm(depth), *self.norm(inner))
+        layers = (*self.layer(inner, depth), *self.layer(depth, depth))
+        return Sample("trimul_epilogue_ln", (*args, *layers, self.mask(rows)))
+
+    def opm_projection(self, rows: int, depth: int, width: int) -> Sample:
+        layers = (*self.layer(depth, width), *self.layer(depth, width))
+        args = (self.normal(2, rows, depth), *self.norm(depth), *layers, self.normal(2, rows))
+        return Sample("opm_projection", args)
+
+    def opm_update(self, rows: int, depth: int, columns: int, width: int) -> Sample:
+        norm = self.rng.integers(1, 4, (rows, columns)).astype(np.float32)
+        args = (self.normal(rows, depth), self.weights(depth, columns, width), self.normal(width))
+        return Sample("opm_update", (*args, norm, self.normal(rows, columns, width)))
+
+    def outer_product_mean(self, rows: int, length: int, depth: int, inner: int) -> Sample:
+        arrays = (*self.norm(depth), *self.layer(depth, inner), *self.layer(depth, inner))
+        named = dict(zip(("scale", "offset", "lw", "lb", "rw", "rb"), arrays, strict=True))
+        named |= {"wo": self.weights(inner, inner, 24, inputs=inner**2), "bo": self.normal(24)}
+        mask = self.mask(rows, length) | (np.arange(rows) == 0)[:, None]
+        return Sample("outer_product_mean", (self.normal(rows, length, depth), mask), named)
+
+    def triangle_multiplication(
+        self, length: int, depth: int, inner: int, **options: Any
+    ) -> Sample:
+        for names, pair in {
+            "scale offset": self.norm(depth),
+            "wp bp": self.layer(depth, 2 * inner),
+            "wg bg": self.layer(depth, 2 * inner),
+            "center_scale center_offset": self.norm(inner),
+            "wo bo": self.layer(inner, depth),
+            "output_wg output_bg": self.layer(depth, depth),
+        }.items():
+            options |= zip(names.split(), pair, strict=True)
+        args = (self.normal(length, length, depth), self.mask(length, length))
+        return Sample("triangle_multiplication", args, options)
+
+    def triangle_attention(self, length: int, depth: int, dim: int, **options: Any) -> Sample:
+        options |= {name: self.weights(depth, 4, dim) for name in ("wq", "wk", "wv", "wg")}
+        options |= zip(("scale", "offset"), self.norm(depth), strict=True)
+        options |= {
+            "wb": self.weights(depth, 4),
+            "bg": self.normal(4, dim),
+            "bo": self.normal(depth),
+        }
+        options["wo"] = self.weights(4, dim, depth, inputs=4 * dim)
+        args = (self.normal(length, length, depth), self.mask(length, length))
+        return Sample("triangle_attention", args, options)
