@@ -13,6 +13,7 @@ std::optional<Dtype> dtype_of(ffi::DataType type) {
   if (type == ffi::DataType::BF16) return Dtype::kBFloat16;
   if (type == ffi::DataType::F32) return Dtype::kFloat32;
   if (type == ffi::DataType::S32) return Dtype::kInt32;
+  if (type == ffi::DataType::S8) return Dtype::kInt8;
   return std::nullopt;
 }
 

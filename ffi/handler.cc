@@ -6,7 +6,8 @@ namespace voltur {
 namespace {
 
 const char* name_of(Dtype dtype) {
-  static constexpr const char* kInOrder[] = {"bool", "float16", "bfloat16", "float32", "int32"};
+  static constexpr const char* kInOrder[] = {"bool",    "float16", "bfloat16",
+                                             "float32", "int32",   "int8"};
   return kInOrder[static_cast<int>(dtype)];
 }
 

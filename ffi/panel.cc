@@ -34,7 +34,8 @@ struct Common {
         static_cast<float>(call.number("eps")),
         x.dtype(),
         0,
-        0};
+        0,
+        {}};
   }
 
   Half* output(size_t index, int64_t width, bool channel_major) const {
@@ -51,7 +52,7 @@ struct Common {
 
   PackedLayer layer(size_t index, int64_t strips, int64_t depth) const {
     const int64_t slabs = divide_up(depth, kSlab);
-    plan::require_within("a layer's channels", strips * kStrip, plan::kMaxAxis);
+    plan::require_within("a layer's size", strips * kStrip * slabs * kSlab, plan::kMaxAxis);
     const Buffer packed = weights(index);
     const Buffer terms =
         call.operand(kCommonOperands + 2 * index + 1, "terms", 3, {Dtype::kFloat32});
@@ -69,6 +70,7 @@ struct Common {
     PanelArguments result = args;
     result.bands = plan.bands;
     result.strip_warps = plan.strip_warps;
+    result.row_blocks = Radix(plan.launch.blocks / groups);
     result.output = output(0, args.width, channel_major);
     return result;
   }
@@ -105,8 +107,8 @@ void linear(const Call& call) {
   require((first_column | depth) % plan::kChunkHalves == 0, "x's section must be whole chunks");
   const int output_strips = divide_up(width, gated ? kPatch : kStrip);
   const int strips = output_strips * (second ? 2 : 1) + side.present();
-  const plan::PanelPlan plan =
-      plan::plan_linear(kLibraryArchitecture, common.groups, common.x.size(1), depth, strips);
+  const plan::PanelPlan plan = plan::plan_linear(kLibraryArchitecture, common.groups,
+                                                 common.x.size(1), depth, strips, gated);
   launch_linear(plan.launch,
                 {common.planned(plan, gated), common.layer(0, strips, depth), second,
                  common.output(2, side.size(1), true), output_strips,

@@ -2,6 +2,7 @@
 
 import numpy as np
 from support import normal
+from voltur._tools.alphafold_samples import Draw
 
 
 def qkv(
@@ -31,7 +32,7 @@ def projection(rng, rows, depth, channels, dtype="float16"):
     return [normal(rng, rows, depth, dtype=dtype), wp, bp, wg, bg, normal(rng, rows, dtype=dtype)]
 
 
-OPS = ["dot_product_attention", "layer_norm", "gated_dual_proj"]
+OPS = ["dot_product_attention", "layer_norm", "gated_dual_proj", "transition"]
 
 
 def operands(op, rng, batch=2):
@@ -41,5 +42,8 @@ def operands(op, rng, batch=2):
         return [*qkv(rng, batch, 6, 20, 24, 16, key_heads=2), normal(rng, 6, 20, 24), mask]
     if op == "layer_norm":
         return [normal(rng, batch, 6, 40), *normal(rng, 2, 40, dtype="float32")]
+    if op == "transition":
+        x, *weights, mask = Draw(seed=rng.integers(99)).transition(batch * 6, 16, 24).args
+        return [x.reshape(batch, 6, 16), *weights, mask.reshape(batch, 6)]
     x, *weights, mask = projection(rng, batch * 6, 16, 24)
     return [x.reshape(batch, 6, 16), *weights, mask.reshape(batch, 6)]

@@ -35,6 +35,6 @@ def kernels_of(library, sm):
     )
     kernels = []
     for part in listing.split("Function : ")[1:]:
-        name = subprocess.check_output(["c++filt", part.split()[0]], text=True).strip()
+        name = subprocess.check_output(["c++filt", part.split(maxsplit=1)[0]], text=True).strip()
         kernels.append(Code(name, {int(m["address"], 16): m["text"] for m in LINE.finditer(part)}))
     return kernels

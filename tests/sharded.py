@@ -21,6 +21,8 @@ from support import (
 )
 from voltur import _loader
 from voltur._tools import oracle
+from voltur._tools.alphafold_samples import Draw
+from voltur._tools.comparison import Sample, shares_of_tolerance
 
 ATTENTION = "dot_product_attention"
 BY_HEAD = P("data", None, "model")
@@ -28,6 +30,11 @@ BY_HEAD = P("data", None, "model")
 SPECS = {
     ATTENTION: [(P("data"), BY_HEAD)] * 3 + [(P(), P("model")), (P("data"), P("data"))],
     "layer_norm": [(P("data"), P("data", "model")), (P(), P()), (P(), P())],
+    "transition": [
+        (P("data"), P("data", "model")),
+        *[(P(), P())] * 6,
+        (P("data"), P("data", "model")),
+    ],
     "gated_dual_proj": [
         (P("data"), P("data")),
         *[(P(), P(None, "model")), (P(), P("model"))] * 2,
@@ -89,6 +96,20 @@ def test_sharded_jit(host, rng, mesh, op, axes):
     assert result.addressable_shards[0].data.size == result.size // (2 << axes)
     actual = run_locally(host, gradient(host.op(op), op, args), *placed)
     assert_gradients_close(actual, squares_gradients(op, *args))
+
+
+@pytest.mark.parametrize("op", ["triangle_attention", "triangle_multiplication"])
+def test_a_batch_of_triangle_modules(host, mesh, op):
+    first, second = (getattr(Draw("bfloat16", seed), op)(12, 16, 8) for seed in range(2))
+    sample = Sample(
+        op, tuple(map(np.stack, zip(first.args, second.args, strict=True))), first.options
+    )
+    result, cotangent, gradients = sample.expected()
+    specs = [P("data") if name in ("x", "mask") else P() for name in sample.arrays]
+    arrays = dict(zip(sample.arrays, place(mesh, sample.arrays.values(), specs), strict=True))
+    program = sample.program(None if isinstance(host, Unnamed) else host.name, ["x", "wo", "scale"])
+    actual = run_locally(host, program, arrays, *place(mesh, [cotangent], [P("data")]))
+    assert all(share <= 1 for share in shares_of_tolerance(actual, result, gradients).values())
 
 
 def test_one_key_head_gets_the_gradients_of_all_shards(host, rng, mesh):

@@ -96,10 +96,12 @@ class Kernels:
 
     def check_gradients(self, op, *args, wanted=None, cotangent_size=1, **options):
         """Compares the result and the gradients with float64, and gives the gradients by name."""
-        sample = Sample(op, args, options)
+        return self.check_sample(Sample(op, args, options), wanted, cotangent_size, True)
+
+    def check_sample(self, sample, wanted=None, cotangent_size=1, kernels_only=False):
         result, cotangent, gradients = sample.expected(cotangent_size)
         program = sample.program(self.name, wanted or sample.differentiable)
-        actual = self.jit(program, sample.arrays, cotangent, kernels_only=True)
+        actual = self.jit(program, sample.arrays, cotangent, kernels_only=kernels_only)
         for name, gradient in actual[1].items():
             assert gradient.dtype == sample.arrays[name].dtype
         shares = shares_of_tolerance(actual, result, gradients)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import voltur
 from inputs import OPS, operands
+from voltur import _loader
+from voltur._tools.alphafold_samples import Draw
 from voltur._tools.comparison import Sample
 
 
@@ -18,8 +20,43 @@ VALID = {
     "dot_product_attention": {"query": Q, "key": Q, "value": Q},
     "layer_norm": {"x": half(3, 8)},
     "gated_dual_proj": {"x": half(3, 8), "wp": W, "bp": None, "wg": W, "bg": None},
+    "transition": {"x": half(3, 8), "w1": W, "w2": W.T}
+    | dict.fromkeys(("scale", "offset", "b1", "b2")),
+    "triangle_multiplication": {
+        "x": half(3, 3, 8),
+        "wp": W,
+        "wg": W,
+        "wo": half(3, 6),
+        "output_wg": W,
+    },
+    "triangle_attention": {"x": half(3, 3, 8), "wb": half(8, 2), "wo": half(2, 4, 6)}
+    | dict.fromkeys(("wq", "wk", "wv"), half(8, 2, 4)),
 }
 BAD = {
+    "transition": [
+        ({"w1": half(7, 6)}, ValueError, r"w1 has shape \(7, 6\); expected \[depth = 8, inner = 6"),
+        ({"activation": "swiglu"}, ValueError, "w1 has shape .*inner = 12"),
+        ({"activation": "gelu"}, ValueError, "activation is 'gelu'"),
+        ({"w2": half(6, 4), "add_input": True}, ValueError, "w2 has shape .*depth = 8"),
+        ({"w2": W.T.astype("float32")}, TypeError, "w2 has dtype float32; expected x's float16"),
+        ({"w1": None}, TypeError, "w1 is a NoneType"),
+        ({"mask": half(4)}, ValueError, r"mask has shape \(4,\)"),
+    ],
+    "triangle_multiplication": [
+        ({"x": half(3, 4, 8)}, ValueError, r"x has shape \(3, 4, 8\); expected \[..., N, N, depth"),
+        ({"direction": "in"}, ValueError, "direction is 'in'"),
+        ({"wo": half(6, 6)}, ValueError, r"wp has shape .*2\*inner = 12"),
+        ({"center_scale": half(8)}, ValueError, "center_scale has shape"),
+        ({"output_wg": half(8, 8)}, ValueError, "output_wg has shape"),
+    ],
+    "triangle_attention": [
+        ({"x": half(3, 8)}, ValueError, r"x has shape \(3, 8\)"),
+        ({"node": "end"}, ValueError, "node is 'end'"),
+        ({"wv": half(8, 2, 8)}, ValueError, "wv has shape .*dim = 4"),
+        ({"wb": half(8, 3)}, ValueError, "wb has shape .*heads = 2"),
+        ({"bg": half(2, 4)}, ValueError, "bg came without wg"),
+        ({"mask": half(3)}, ValueError, "mask has shape"),
+    ],
     "dot_product_attention": [
         ({"query": half(5, 8)}, ValueError, r"query has shape \(5, 8\)"),
         ({"query": Q.astype("int32")}, TypeError, "query has dtype int32"),
@@ -88,24 +125,29 @@ def test_a_traced_scale_is_refused():
 ABSENT = np.zeros(0, "float32")
 
 
-def recorded_calls(kernels, op, rng, monkeypatch):
-    """The op's calls to its handlers, forward and backward, with every operand present."""
+def every_operand(op, rng):
+    """A bfloat16 call that leaves out none."""
+    if op not in OPS:
+        sizes = (9, 16, 2, 128) if op == "opm_update" else (9, 16, 8)
+        return getattr(Draw("bfloat16"), op)(*sizes)
+    args = [x.astype(jnp.bfloat16) if x.dtype == "float16" else x for x in operands(op, rng)]
+    lengths = np.array([9, 9], "int32")
+    options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths, "sinks": half(6)}
+    return Sample(op, tuple(args), options if op == "dot_product_attention" else {})
+
+
+def recorded_calls(kernels, sample, monkeypatch):
+    """The first call of each handler, forward and backward."""
     calls, ffi_call = {}, jax.ffi.ffi_call
 
     def record(target, types):
         def call(*operands, **numbers):
-            calls[target] = (
-                [[np.ones(x.shape, x.dtype) for x in each] for each in (operands, types)],
-                numbers,
-            )
+            arrays = [[np.ones(x.shape, x.dtype) for x in each] for each in (operands, types)]
+            calls.setdefault(target, (arrays, numbers))
             return ffi_call(target, types)(*operands, **numbers)
 
         return call
 
-    args = [x.astype(jnp.bfloat16) if x.dtype == "float16" else x for x in operands(op, rng)]
-    lengths = np.array([9, 9], "int32")
-    options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths, "sinks": half(6)}
-    sample = Sample(op, tuple(args), options if op == "dot_product_attention" else {})
     jax.clear_caches()
     with monkeypatch.context() as patch:
         patch.setattr(jax.ffi, "ffi_call", record)
@@ -124,17 +166,34 @@ def damaged(arrays):
             yield [*arrays[:i], wrong, *arrays[i + 1 :]]
 
 
-@pytest.mark.parametrize("op", OPS)
+HANDLERS = {
+    "dot_product_attention": "attention attention_backward attention_bias_gradient attention_rescale",
+    "layer_norm": "norm norm_backward",
+    "gated_dual_proj": "gated_dual_proj gated_dual_proj_backward",
+    "transition": "transition",
+    "output_projection": "linear",
+    "ln_gated_dual_proj": "linear",
+    "trimul_epilogue_ln": "triangle_output",
+    "opm_update": "outer_update",
+}
+
+
+def test_every_handler_is_tried():
+    assert set(" ".join(HANDLERS.values()).split()) == set(_loader.HANDLERS)
+
+
+@pytest.mark.parametrize("op", HANDLERS)
 def test_handlers_check_again(host, rng, monkeypatch, op):
-    calls = recorded_calls(host, op, rng, monkeypatch)
-    assert len(calls) == (4 if op == "dot_product_attention" else 2)
-    for target, ((inputs, results), numbers) in calls.items():
+    calls = recorded_calls(host, every_operand(op, rng), monkeypatch)
+    for target in map(_loader.Library(75, host=True).target, HANDLERS[op].split()):
+        (inputs, results), numbers = calls[target]
 
         def call(inputs, results, target=target, numbers=numbers):
             jax.block_until_ready(jax.ffi.ffi_call(target, results)(*inputs, **numbers))
 
         call(inputs, results)
-        attempts = [([ABSENT, *inputs[1:]], results), (inputs, results, target, {})]
+        attempts = [([ABSENT, *inputs[1:]], results)]
+        attempts += [(inputs, results, target, {})] * bool(numbers)
         attempts += [(wrong, results) for wrong in damaged(inputs)]
         # A longer first axis is only more groups, which share the operands.
         attempts += [(inputs, wrong) for wrong in damaged(results) if wrong[0].shape[:1] != (102,)]

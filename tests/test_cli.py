@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from voltur._tools import bench, check, cli, demo, oracle, timing, workloads
+from voltur._tools import alphafold_workloads, bench, check, cli, demo, oracle, timing, workloads
 
 
 def test_demo_without_a_gpu_says_so(pretend, capsys):
@@ -47,6 +47,7 @@ def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, cap
         "causal, f+b": lambda: workloads.causal_attention(1, 2, 80, 8, backward=True),
         "norm, backward": lambda: workloads.layer_norm_backward(40, 64),
         "gated, f+b": lambda: workloads.gated_dual_proj(40, 16, 32, backward=True),
+        "transition": lambda: alphafold_workloads.module("transition", 40, 16, 32),
     }
     for name, value in {"WORKLOADS": small, "COPY_BYTES": 2**16, "MATRIX_SIZE": 64}.items():
         monkeypatch.setattr(bench, name, value)
@@ -60,7 +61,7 @@ def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, cap
         assert 0 < ours["error"] < 1e-3
         assert ours["speedup"]["XLA"] == pytest.approx(row["peer_ms"]["XLA"] / ours["ms"])
     assert output == bench.render(report) + "\n"
-    assert "3/7 gated" in progress
+    assert "3/8 gated" in progress
 
 
 @pytest.mark.parametrize(("capability", "timed"), [(70, ["sm70"]), (90, [])])

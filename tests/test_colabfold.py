@@ -1,5 +1,7 @@
+import functools
 import inspect
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from alphafold.model import modules
 from support import assert_close, normal, python
 from voltur import _loader, colabfold
 from voltur._tools import oracle
+from voltur._tools.alphafold_samples import Draw
+from voltur._tools.comparison import Sample
 from voltur._tools.evoformer import Evoformer
 
 ON = {"use_pallas": True, "kernel_backend": "cuda_legacy", "compute_capability": 75}
@@ -29,6 +33,56 @@ def test_an_evoformer_block_runs_on_our_kernels(kernels, extra_msa):
         assert library.target(handler) in program
     assert model.error(block(), expected, "pair") < 3e-3
     assert model.error(block(), expected, "msa") < 3e-3
+
+
+def real_calls(draw):
+    """(selector, its arguments, a call at few rows, the handler) for each width in the networks."""
+    for depth, heads in [(64, 4), (64, 8), (128, 4), (256, 8)]:
+        yield "ln_projection", (depth, depth), draw.ln_projection(8, depth, depth, heads), "linear"
+        yield "ln_projection", (depth,), draw.ln_projection(8, depth, 0, heads), "linear"
+        yield "output_projection", (depth, depth), draw.output_projection(8, depth, depth), "linear"
+        yield "opm_projection", (depth, 32), draw.opm_projection(8, depth, 32), "linear"
+    for sizes in [(128, 512), (256, 1024), (64, 256), (64, 128)]:
+        yield "transition", sizes, Sample("", draw.transition(8, *sizes).args), "transition"
+    for sizes in [(128, 128), (64, 64)]:
+        yield "ln_gated_dual_proj", sizes, draw.ln_gated_dual_proj(9, *sizes), "linear"
+        yield "trimul_epilogue_ln", (), draw.trimul_epilogue_ln(9, *sizes), "triangle_output"
+    for dim in (8, 16, 32):
+        yield "packed_attention", (dim, dim), draw.packed_attention(3, 389, dim, True), "attention"
+    yield "opm_update", (512, 128), draw.opm_update(9, 512, 9, 128), "outer_update"
+    outer = Sample("", (*draw.normal(2, 16, 9, 32), draw.weights(1024, 128)))
+    yield "opm_outer", (16, 32, 9, 128), outer, "outer_update"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_no_selector_falls_back_at_the_real_widths(kernels, dtype):
+    for name, sizes, sample, handler in real_calls(Draw(dtype)):
+        kernel = getattr(colabfold, name)(ON, jnp.dtype(dtype), *sizes, implementation=kernels.name)
+        text = jax.jit(functools.partial(kernel, **sample.options)).lower(*sample.args).as_text()
+        handlers = set(re.findall(r"@voltur_sm\d+_(?:host_)?(\w+)_v", text))
+        assert handlers - {"attention_rescale"} == {handler}, name
+        # opm_outer's weights meet its right side first, in a small product of XLA's.
+        assert text.count("dot_general") == (name == "opm_outer"), name
+        assert not re.search(r"stablehlo\.(rsqrt|logistic|exponential)", text), name
+
+
+def test_a_block_takes_every_selector_and_leaves_xla_only_the_long_sums(host):
+    with colabfold.install(host.name):
+        model = Evoformer(21, 20)
+        text = jax.jit(model.function("float16", True)).lower(*model.arguments("float16")).as_text()
+    assert not re.search(r"stablehlo\.(rsqrt|logistic|exponential)|_norm_v", text)
+    # Two triangle products; for the outer product mean, three if many rows are live and two if few.
+    assert text.count("dot_general") == 7
+
+
+def test_a_block_has_gradients(host):
+    model = Evoformer(13, 2)
+    expected = model.compile("float32", gradient=True)[0]()
+    with colabfold.install(host.name):
+        ours = model.compile("bfloat16", kernels=True, gradient=True)[0]()
+    theirs = model.compile("bfloat16", gradient=True)[0]()
+    for track in ("pair", "msa"):
+        assert model.error(ours, expected, track) < model.error(theirs, expected, track) < 0.1
 
 
 def test_the_version_that_colabfold_pins():
@@ -119,11 +173,13 @@ def test_install_leaves_no_other_kernels_and_can_be_undone():
     }
     installation = colabfold.install()
     try:
-        for name in ("attention", "layer_norm", "gated_dual_proj"):
+        for name in colabfold._SELECTORS:
             ours = getattr(colabfold, name)
-            assert getattr(modules.fused_ops, name) is getattr(colabfold_kernels, name) is ours
+            assert (
+                getattr(modules.fused_ops, name) is getattr(colabfold_kernels, name, ours) is ours
+            )
             selectors.remove(name)
-        assert len(selectors) > 10
+        assert len(selectors) == 10
         assert all(getattr(modules.fused_ops, name)(ON, jnp.float16) is None for name in selectors)
     finally:
         installation.undo()

@@ -30,7 +30,7 @@ def test_no_kernel_spills(sm, code):
 
 @pytest.mark.parametrize(("sm", "shape"), [(70, "884"), (75, "1688"), (80, "16816")])
 def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
-    for kernel in named(sm, "::(attention|bias_gradient|gated|gated_backward)_kernel"):
+    for kernel in named(sm, "::(?!norm|rescale|small)[a-z_]+_kernel"):
         assert kernel.count(rf"HMMA\.{shape}\.F32") > 0, kernel.name
         assert kernel.count(r"HMMA\.\d+\.F16") == 0, kernel.name
         assert kernel.count(r"(LDG\.E|LDGSTS).*\.128") > 0, kernel.name
@@ -56,6 +56,10 @@ def test_every_plan_fits_its_card(sm, limit):
             launches += problem.launches(sm, backward)
         launches += [_plan.gated(sm, 99, depth, 256, backward) for depth in (128, 1536)]
         launches += [_plan.norm(99, width, 4, backward) for width in range(1, 16385)]
+    for depth, gated in itertools.product((64, 128, 256), (False, True)):
+        launches.append(_plan.linear(sm, 99, depth, 32, gated).launch)
+        launches += [_plan.transition(sm, 99, depth, width, gated).launch for width in (64, 256)]
+    launches += [_plan.triangle_output(sm, 99, 128, 128, 128).launch, _plan.update(sm, 9, 9, 128)]
     assert 0 < max(launch.shared_bytes for launch in launches) <= limit
 
 

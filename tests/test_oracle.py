@@ -4,26 +4,35 @@ import numpy as np
 import pytest
 from inputs import operands
 from voltur._tools import oracle
+from voltur._tools.alphafold_samples import Draw
 from voltur._tools.comparison import Sample
 
 ATTENTION = {"is_causal": True, "logits_soft_cap": 2.0, "sinks": np.linspace(-1, 1, 6)}
 
 
-@pytest.mark.parametrize(
-    ("op", "options"),
-    [
-        ("dot_product_attention", ATTENTION),
-        ("layer_norm", {"eps": 0.1}),
-        *(("gated_dual_proj", {"activation": a}) for a in ("sigmoid", "swish", "gelu", "relu")),
-    ],
-)
-def test_against_central_differences(rng, op, options):
-    sample = Sample(op, tuple(operands(op, rng)), options)
+CASES = [
+    ("dot_product_attention", ATTENTION),
+    ("layer_norm", {"eps": 0.1}),
+    *(("gated_dual_proj", {"activation": a}) for a in ("sigmoid", "swish", "gelu", "relu")),
+]
+SAMPLES = [
+    *(Sample(op, tuple(operands(op, np.random.default_rng(0))), options) for op, options in CASES),
+    Draw().transition(5, 8, 6, "swiglu"),
+    Draw().triangle_attention(5, 8, 4, node="ending"),
+    Draw().triangle_multiplication(5, 8, 4),
+    Draw().outer_product_mean(3, 5, 8, 4),
+]
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.op)
+def test_against_central_differences(rng, sample):
     _, cotangent, gradients = sample.expected()
     for name in sample.differentiable:
         step = 1e-6 * rng.standard_normal(gradients[name].shape)
         up, down = (
-            oracle.vjp(op, **options | sample.arrays | {name: sample.arrays[name] + change})[0]
+            oracle.vjp(
+                sample.op, **sample.options | sample.arrays | {name: sample.arrays[name] + change}
+            )[0]
             for change in (step, -step)
         )
         assert np.sum((up - down) / 2 * cotangent) == pytest.approx(

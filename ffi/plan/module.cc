@@ -81,8 +81,8 @@ NB_MODULE(_plan, m) {
   nb::class_<PanelPlan>(m, "Panel")
       .def_ro("strip_warps", &PanelPlan::strip_warps)
       .def_ro("launch", &PanelPlan::launch);
-  m.def("linear", [](int sm, int64_t rows, int64_t depth, int64_t strips) {
-    return plan_linear(Architecture{sm}, 1, rows, depth, strips);
+  m.def("linear", [](int sm, int64_t rows, int64_t depth, int64_t strips, bool gated) {
+    return plan_linear(Architecture{sm}, 1, rows, depth, strips, gated);
   });
   m.def("transition", [](int sm, int64_t rows, int64_t depth, int64_t width, bool gated) {
     return plan_transition(Architecture{sm}, 1, rows, depth, width, gated);

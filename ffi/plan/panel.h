@@ -32,11 +32,16 @@ constexpr int staging_bytes(Architecture architecture) {
   return 32 * (kStrip + row_padding(architecture)) * 2;
 }
 
-// The threads that a multiprocessor should hold if each warp keeps the sums of this many strips of
-// a band. This caps their registers.
-constexpr int resident_panel_threads(Architecture architecture, int strips) {
-  if (architecture == Architecture::kSm70 || strips > 2) return 256;
-  return strips == 1 ? 512 : 384;
+// The threads that a multiprocessor should hold, which cap the registers. A T4 has shared memory
+// for few more than 256.
+constexpr int resident_linear_threads(Architecture architecture, bool gated) {
+  if (architecture == Architecture::kSm70) return 256;
+  return architecture == Architecture::kSm80 && !gated ? 512 : 384;
+}
+
+// The same where a warp keeps two sets of sums, the second for this many bands.
+constexpr int resident_two_layer_threads(Architecture architecture, int bands) {
+  return architecture == Architecture::kSm80 && bands == 1 ? 384 : 256;
 }
 
 // Two bands halve the weights' traffic, where shared memory and registers allow.
@@ -63,15 +68,14 @@ inline int slabs_of(int64_t depth, int64_t most = kMaxPanelDepth) {
 
 // Shared memory: the panel, each warp's staging tile, and two floats for each row.
 inline PanelPlan plan_linear(Architecture architecture, int64_t groups, int64_t rows, int64_t depth,
-                             int64_t strips) {
+                             int64_t strips, bool gated) {
   const int slabs = slabs_of(depth);
   // A T4 has room for one deep panel, whose block must bring all the warps.
-  const bool alone = architecture == Architecture::kSm75 && slabs > 2;
-  const int bands = strips > 8 && slabs > 2 ? most_panel_bands(architecture) : 1;
-  const int strip_warps = alone ? 8 : 4;
-  return panel_plan(groups, rows, bands, strip_warps,
-                    bands * (slabs * slab_bytes(architecture) +
-                             strip_warps * staging_bytes(architecture) + kBand * 8));
+  const bool deep = slabs > 2 && architecture != Architecture::kSm70;
+  const int warps = deep || (architecture == Architecture::kSm80 && strips >= 8 && !gated) ? 8 : 4;
+  return panel_plan(
+      groups, rows, 1, warps,
+      slabs * slab_bytes(architecture) + warps * staging_bytes(architecture) + kBand * 8);
 }
 
 // Each warp keeps a strip of the result in all bands. Shared memory: the panel, and as much of the

@@ -59,10 +59,13 @@ VOLTUR_DEVICE Chunk load_patch(const Tile& tile, int row, uint32_t warp_column, 
 
 using PatchOperand = Chunk;
 
-// From global memory, where its 256 numbers lie in plan::patch_order().
+// A packed patch is 256 numbers in global memory, in plan::patch_order(). A lane gives the address
+// that lies this far in.
+VOLTUR_DEVICE uint32_t packed_patch_start() { return lane_index() * kChunkHalves; }
+
 template <bool kLeft>
-VOLTUR_DEVICE PatchOperand load_packed_patch(const Half* patch) {
-  return global_load<Chunk>(patch + lane_index() * kChunkHalves);
+VOLTUR_DEVICE PatchOperand load_packed_patch(const Half* start) {
+  return global_load<Chunk>(start);
 }
 
 template <class T, bool kTransposed>

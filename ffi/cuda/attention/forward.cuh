@@ -138,6 +138,7 @@ struct ForwardBlock {
     const Place place(args);
     const Head& head = place.head;
     const int first_query = place.first_query;
+    if (kTakesGate) Gate::prefetch(args, head, first_query);
 
     // From here on, keys count from the block's first.
     const StripBand<kQueries, kStep> block_band(args.band, place.block_query);
@@ -177,7 +178,6 @@ struct ForwardBlock {
       value_copy.move(kStep, 0);
     };
 
-    if (kTakesGate) Gate::prefetch(args, head, first_query);
     const QueryTile query_tile = place.query_tile();
     TileCopy<QueryTile, kWarpSize, Edge::kZero> query_copy(
         head.matrix(args.query, queries, args.key_dim).from(first_query, 0));

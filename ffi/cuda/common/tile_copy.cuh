@@ -44,6 +44,13 @@ struct ChunkGrid {
     return matrix.from(row(), column());
   }
 
+  // The same, for after a loop that should not keep its offsets.
+  template <class T>
+  static VOLTUR_DEVICE Matrix<T> share_afresh(const Matrix<T>& matrix) {
+    const uint32_t thread = unhoisted(thread_index());
+    return matrix.from(thread % kThreads / kRowChunks, thread % kRowChunks * kChunkHalves);
+  }
+
   // Calls visit(pass, row within share(), offset in shared memory) for each chunk of this thread.
   template <class Visit>
   static VOLTUR_DEVICE void for_each(const Tile& tile, Visit visit) {
@@ -124,7 +131,7 @@ VOLTUR_DEVICE void copy_tile(const Matrix<const Half>& source, const Tile& tile)
 template <int kThreads, class Tile, class Change>
 VOLTUR_DEVICE void store_tile(const Tile& tile, const Matrix<Half>& target, Change change) {
   using Grid = ChunkGrid<Tile, kThreads>;
-  const Matrix<Half> share = Grid::share(target);
+  const Matrix<Half> share = Grid::share_afresh(target);
   Chunk chunks[Grid::kPasses];  // all reads first, or each would wait for the write before it
   Grid::for_each(tile,
                  [&](int pass, int, uint32_t from) { chunks[pass] = shared_load<Chunk>(from); });
@@ -146,7 +153,7 @@ struct MatchingChunks {
   Chunk at[Grid::kPasses] = {};
 
   VOLTUR_DEVICE void fetch(const Matrix<const Half>& matrix) {
-    const Matrix<const Half> share = Grid::share(matrix);
+    const Matrix<const Half> share = Grid::share_afresh(matrix);
     Grid::for_each(Tile{}, [&](int pass, int row, uint32_t) {
       if (share.holds(row, 0)) at[pass] = global_load<Chunk>(share.at(row, 0));
     });

@@ -14,7 +14,7 @@ class PanelBlock {
  public:
   VOLTUR_DEVICE PanelBlock(const PanelArguments& args, int bands) : args_(args) {
     uint32_t index = unhoisted(block_index());
-    row_ = take_digit(index, (args.rows + bands * kBand - 1) / (bands * kBand)) * bands * kBand;
+    row_ = take_digit(index, args.row_blocks) * bands * kBand;
     group_ = index;
   }
 
@@ -37,24 +37,23 @@ class PanelBlock {
   VOLTUR_DEVICE uint32_t live_rows(int row) const { return ballot(mask(row + lane_index()) != 0); }
 
   // Starts the reads of a warp's residuals, which would otherwise follow the product.
-  VOLTUR_DEVICE void prefetch_residual(int band, int strip) const {
-    const Matrix<const Half> lines = residual(band * kBand + lane_index(), strip);
+  VOLTUR_DEVICE void prefetch_residual(int strip) const {
+    const Matrix<const Half> lines = residual(lane_index(), strip);
     if (lines.holds(0, 0)) prefetch_line(lines.at(0, 0));
     if (lines.holds(kWarpSize, 0)) prefetch_line(lines.at(kWarpSize, 0));
   }
 
-  // Rounds a strip's sums, adds the residual and writes them. They start at `band`; live(piece)
-  // gives the bits of each 32 rows.
+  // Rounds a strip's sums, adds the residual and writes them. live(piece) gives the bits of each
+  // 32 rows.
   template <int kBands, class Live>
   VOLTUR_DEVICE void store(const StripSums<kBands>& sums, const PatchLayout& layout,
-                           const StagingTile& tile, Half* output, int band, int strip,
-                           Live live) const {
+                           const StagingTile& tile, Half* output, int strip, Live live) const {
     constexpr int kPatches = StagingTile::kRows / kPatch;
     const Matrix<Half> target{output + int64_t{group_} * args_.rows * args_.width, args_.width,
                               args_.rows, args_.width};
 #pragma unroll
     for (int piece = 0; piece < kBands * kBandPatches / kPatches; ++piece) {
-      const int row = band * kBand + piece * StagingTile::kRows;
+      const int row = piece * StagingTile::kRows;
       MatchingChunks<StagingTile, kWarpSize> residuals;
       if (has_residual()) residuals.fetch(residual(row, strip));
 #pragma unroll

@@ -13,106 +13,134 @@ class LinearWarp {
  public:
   static VOLTUR_DEVICE void run(const LinearArguments& args) {
     const LinearWarp warp(args);
-    int strip = warp.warp_ - warp.band_ * args.strip_warps;
+    const int strips = args.layer.strips - (args.side_output != nullptr);
     const PatchLayout layout(warp.staging(warp.warp_).base);
-    warp.block_.prefetch_residual(warp.band_, strip);
+    warp.block_.prefetch_residual(warp.warp_);
     warp.fill_panel();
-    WeightStream<Stored, kGated, 2> stream(warp.weights(strip));
+    WeightStream<Stored, kGated> stream(warp.weights(warp.warp_));
     sync_block();
-    const bool live = any_lane(warp.row_terms(lane_index()).element[0] != 0 ||
-                               warp.row_terms(lane_index() + kWarpSize).element[0] != 0);
+    const bool live = warp.has_mask_but(0);
 #pragma unroll 1
-    for (; strip < args.layer.strips; strip += args.strip_warps) {
+    for (int strip = warp.warp_; strip < strips; strip += args.strip_warps) {
       Sums sums{};
       if (live) {
-        stream.multiply(sums, warp.panel().from_band(warp.band_),
-                        warp.weights(strip + args.strip_warps));
+        stream.multiply(sums, warp.panel(), warp.weights(strip + args.strip_warps));
       }
       const LinearWarp again(args);  // which costs less than the registers for its addresses
+      again.block_.prefetch_residual(strip + args.strip_warps);
       again.combine(sums, strip, layout.afresh());
-      again.store(sums, strip, layout.afresh());
-      again.block_.prefetch_residual(again.band_, strip + args.strip_warps);
+      again.store(sums, strip, layout);
     }
+    if (!kGated && args.side_output != nullptr) LinearWarp(args).side_product(layout.afresh());
   }
 
  private:
   VOLTUR_DEVICE explicit LinearWarp(const LinearArguments& args)
-      : args_(args),
-        block_(args, args.bands),
-        warp_(unhoisted(thread_index()) / kWarpSize),
-        band_(warp_ >= uint32_t(args.strip_warps)) {}
+      : args_(args), block_(args, 1), warp_(warp_uniform(unhoisted(thread_index()) / kWarpSize)) {}
 
   VOLTUR_DEVICE Panel panel() const { return {0, args_.layer.slabs}; }
   VOLTUR_DEVICE StagingTile staging(uint32_t warp) const {
-    return {panel().from_band(args_.bands).base + warp * StagingTile::kBytes};
+    return {panel().from_band(1).base + warp * StagingTile::kBytes};
   }
   VOLTUR_DEVICE uint32_t row_entry(uint32_t row) const {
-    return staging(args_.bands * args_.strip_warps).base + row * uint32_t{sizeof(RowTerms)};
+    return staging(args_.strip_warps).base + row * uint32_t{sizeof(RowTerms)};
   }
   VOLTUR_DEVICE RowTerms row_terms(uint32_t row) const {
-    return shared_load<RowTerms>(row_entry(band_ * kBand + row));
+    return shared_load<RowTerms>(row_entry(row));
   }
   VOLTUR_DEVICE const Half* weights(int strip) const {
     return strip_weights(args_.layer, block_.group(), std::min(strip, args_.layer.strips - 1));
   }
 
   VOLTUR_DEVICE void fill_panel() const {
-    const bool has_row = thread_index() < uint32_t(args_.bands * kBand);
+    const bool has_row = thread_index() < kBand;
     const float mask = has_row ? block_.mask(thread_index()) : 0;
-    with_rows(block_.x(args_.pitch, args_.first_column), args_.bands, [&](const auto& rows) {
-      if (kGated || args_.normalise) {
-        rows.template land_normalised<TensorElement<Stored>>(panel(), args_.eps);
-      } else {
-        rows.land(panel(),
-                  [&](uint32_t row, float unit) { shared_store(row_entry(row) + 4, unit); });
-      }
-    });
+    with_rows(
+        block_.x(args_.pitch, args_.first_column), 1, args_.strip_warps, [&](const auto& rows) {
+          if (kGated || args_.normalise) {
+            rows.template land_normalised<TensorElement<Stored>>(panel(), args_.eps);
+          } else {
+            rows.land(panel(),
+                      [&](uint32_t row, float unit) { shared_store(row_entry(row) + 4, unit); });
+          }
+        });
     if (!has_row) return;
     shared_store(row_entry(thread_index()), mask);
     if (args_.normalise) shared_store(row_entry(thread_index()) + 4, 1.0f);
   }
 
-  VOLTUR_DEVICE void combine(Sums& sums, int strip, const PatchLayout& layout) const {
-    const StripTerms<Stored, kGated> terms(args_.layer, block_.group(), strip, layout);
+  VOLTUR_DEVICE bool has_mask_but(float value) const {
+    return any_lane(row_terms(lane_index()).element[0] != value ||
+                    row_terms(lane_index() + kWarpSize).element[0] != value);
+  }
+
+  VOLTUR_DEVICE void scale_rows(Sums& sums, int term, const PatchLayout& layout) const {
     Sums::for_each_slot([&](int r, int s) {
-      const RowTerms row = row_terms((kGated ? layout.column(s) : layout.row(s)) + r * kPatch);
-      const float unit = kIsRescaled<Stored> && !kGated ? row.element[1] : 1;
-      const float first = terms.value(sums, r, 0, s, unit),
-                  second = terms.value(sums, r, 1, s, unit);
-      sums.patch[r][0].slot[s] = row.element[0] * first * (kGated ? sigmoid(second).value : 1);
-      sums.patch[r][1].slot[s] = row.element[0] * second;
+      const float factor =
+          row_terms((kGated ? layout.column(s) : layout.row(s)) + r * kPatch).element[term];
+#pragma unroll
+      for (Patch& patch : sums.patch[r]) patch.slot[s] *= factor;
     });
   }
 
-  VOLTUR_DEVICE void store(const Sums& sums, int strip, const PatchLayout& layout) const {
-    if (!kGated && args_.side_output != nullptr && strip == args_.layer.strips - 1) {
-      return store_side(sums, layout);
+  VOLTUR_DEVICE void combine(Sums& sums, int strip, const PatchLayout& layout) const {
+    const StripTerms<Stored, kGated> terms(args_.layer, block_.group(), strip, layout);
+    if (kIsRescaled<Stored> && !kGated && !args_.normalise) scale_rows(sums, 1, layout);
+    terms.apply(sums, [](float x) { return x; });
+    if constexpr (kGated) {
+      Sums::for_each_slot([&](int r, int s) {
+        sums.patch[r][0].slot[s] *= sigmoid(sums.patch[r][1].slot[s]).value;
+      });
     }
+    if (has_mask_but(1)) scale_rows(sums, 0, layout);
+  }
+
+  VOLTUR_DEVICE void store(const Sums& sums, int strip, const PatchLayout& layout) const {
     const bool second = strip >= args_.output_strips;
     Half* output = second ? args_.second_output : args_.output;
     if (second) strip -= args_.output_strips;
     if constexpr (kGated) {
       store_channel_major(sums, layout, channel_major(output, args_.width).from(strip * kPatch, 0));
     } else {
-      block_.store(sums, layout, staging(warp_), output, band_, strip, [](int) { return ~0u; });
+      block_.store(sums, layout, staging(warp_), output, strip, [](int) { return ~0u; });
     }
   }
 
-  // From the band's first row on.
+  // From the block's first row on.
   VOLTUR_DEVICE Matrix<Half> channel_major(Half* output, int width) const {
     const int rows = args_.rows;
     return Matrix<Half>{output + int64_t{block_.group()} * rows * width, rows, width, rows}.from(
-        0, block_.first_row() + band_ * kBand);
+        0, block_.first_row());
   }
 
-  VOLTUR_DEVICE void store_side(const Sums& sums, const PatchLayout& layout) const {
-    const Matrix<Half> target = channel_major(args_.side_output, args_.side_width);
-    Sums::for_each_slot([&](int r, int s) {
-      const int channel = layout.column(s), row = layout.row(s) + r * kPatch;
-      if (target.holds(channel, row)) {
-        global_store(target.at(channel, row), from_float<Stored>(sums.patch[r][0].slot[s]));
+  // The last strip has one patch of channels, so the warps share its rows instead.
+  VOLTUR_DEVICE void side_product(const PatchLayout& layout) const {
+    const int strip = args_.layer.strips - 1, top = warp_ * kPatch;
+    if (top >= kBand) return;
+    const StripTerms<Stored> terms(args_.layer, block_.group(), strip, layout);
+    const Half* patches = weights(strip);
+    Sums sums{};
+#pragma unroll 2
+    for (int slab = 0; slab < args_.layer.slabs; ++slab, patches += kSlabWeights) {
+#pragma unroll
+      for (int step = 0; step < kSlab / kPatch; ++step) {
+        multiply_patches<TensorElement<Stored>, false>(
+            sums.patch[0][0],
+            load_patch<true, false>(panel().slab(0, slab).from_row(top), 0, 0, step * kPatch),
+            load_packed_patch<false>(patches + step * kStepWeights));
       }
-    });
+    }
+    const Matrix<Half> target = channel_major(args_.side_output, args_.side_width);
+#pragma unroll
+    for (int s = 0; s < 8; ++s) {
+      const int channel = layout.column(s), row = top + layout.row(s);
+      const RowTerms factors = row_terms(row);
+      if (kIsRescaled<Stored>) sums.patch[0][0].slot[s] *= factors.element[1];
+      const float value = terms.value(sums, 0, 0, s);
+      if (target.holds(channel, row)) {
+        global_store(target.at(channel, row), from_float<Stored>(factors.element[0] * value));
+      }
+    }
   }
 
   VOLTUR_DEVICE void store_channel_major(const Sums& sums, const PatchLayout& layout,
@@ -135,11 +163,11 @@ class LinearWarp {
 
   const LinearArguments& args_;
   PanelBlock<Stored> block_;
-  uint32_t warp_, band_;
+  uint32_t warp_;
 };
 
 template <class Stored, bool kGated>
-VOLTUR_KERNEL(plan::resident_panel_threads(kArchitecture, 1), 1)
+VOLTUR_KERNEL(plan::resident_linear_threads(kArchitecture, kGated), 1)
 linear_kernel(const LinearArguments args) {
   LinearWarp<Stored, kGated>::run(args);
 }

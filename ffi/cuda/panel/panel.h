@@ -23,6 +23,7 @@ struct PanelArguments {
   float eps;
   Dtype dtype;
   int bands, strip_warps;  // see plan::PanelPlan
+  Radix row_blocks;
 };
 
 // The strips fill the output, then as many the second output if there is one, and then one the
@@ -31,9 +32,9 @@ struct PanelArguments {
 struct LinearArguments : PanelArguments {
   PackedLayer layer;
   Half* second_output;
-  Half* side_output;  // [group, side_width, rows]
-  int output_strips, side_width;
-  int pitch, first_column;  // x's rows may be sections of longer ones
+  Half* side_output;              // [group, side_width, rows]
+  int output_strips, side_width;  // the first is that of one output
+  int pitch, first_column;        // x's rows may be sections of longer ones
   bool normalise, gated;
 };
 

@@ -44,15 +44,18 @@ struct StripSums {
 
 constexpr int kSlabWeights = kSlab * kStrip;
 
+constexpr int kStepWeights = kPatch * kStrip;
+
+// Where this lane starts to read a strip.
 VOLTUR_DEVICE const Half* strip_weights(const PackedLayer& layer, int group, int strip) {
   return layer.weights.data + group * layer.weights.group_stride +
-         int64_t{strip} * layer.slabs * kSlabWeights;
+         unhoisted(strip * layer.slabs * kSlabWeights + packed_patch_start());
 }
 
 // Reads a warp's weights kAhead steps of depth before their use, from one strip on into the next.
-template <class Stored, bool kChannelMajor, int kAhead>
+template <class Stored, bool kChannelMajor>
 class WeightStream {
-  static constexpr int kSteps = kSlab / kPatch;
+  static constexpr int kSteps = kSlab / kPatch, kAhead = 2;
   static_assert(kSteps % kAhead == 0);
 
  public:
@@ -91,7 +94,7 @@ class WeightStream {
 #pragma unroll
     for (int c = 0; c < kStripPatches; ++c) {
       ring_[step % kAhead][c] =
-          load_packed_patch<kChannelMajor>(slab + (step * kStripPatches + c) * kPatch * kPatch);
+          load_packed_patch<kChannelMajor>(slab + step * kStepWeights + c * kPatch * kPatch);
     }
   }
 
@@ -120,8 +123,8 @@ class StripTerms {
 
   // The layer's value, from a sum.
   template <class Sums>
-  VOLTUR_DEVICE float value(const Sums& sums, int r, int c, int s, float row_unit = 1) const {
-    return fmaf(sums.patch[r][c].slot[s] * row_unit, unit_[c][s], bias_[c][s]);
+  VOLTUR_DEVICE float value(const Sums& sums, int r, int c, int s) const {
+    return fmaf(sums.patch[r][c].slot[s], unit_[c][s], bias_[c][s]);
   }
 
   template <class Sums, class Activate>

@@ -1,5 +1,5 @@
-// How rows reach a panel. Eight lanes share four consecutive rows, so a block needs two threads for
-// each of its rows. A normalised row is at most sqrt(depth), which float16 holds whatever it was.
+// How rows reach a panel. Eight lanes share a few consecutive rows. A normalised row is at most
+// sqrt(depth), which float16 holds whatever it was.
 #pragma once
 
 #include "cuda/common/rescale.cuh"
@@ -7,17 +7,23 @@
 
 namespace voltur {
 
-template <class T, int kSlabs>
+template <class T, int kSlabs, int kRows = 8 / kSlabs>
 class PanelRows {
-  static constexpr int kRows = 4, kLanes = kSlab / kChunkHalves;
+  static constexpr int kLanes = kSlab / kChunkHalves;
   using Run = std::conditional_t<sizeof(T) == 2, Chunk, Vector<T, kChunkHalves>>;
 
  public:
-  static VOLTUR_DEVICE uint32_t first_row() { return thread_index() / kLanes * kRows; }
+  static constexpr int kWarpRows = kWarpSize / kLanes * kRows;
+
+  // For a block that takes the rows from `row` on.
+  VOLTUR_DEVICE explicit PanelRows(int row = 0)
+      : first_row_(row + thread_index() / kLanes * kRows) {}
+
+  VOLTUR_DEVICE bool starts_below(int row) const { return first_row_ < uint32_t(row); }
 
   // The matrix's rows are whole, aligned chunks.
   VOLTUR_DEVICE void fetch(const Matrix<const T>& matrix) {
-    const Matrix<const T> share = matrix.from(first_row(), column(0));
+    const Matrix<const T> share = matrix.from(first_row_, column(0));
     depth_ = matrix.columns;
 #pragma unroll
     for (int n = 0; n < kRows * kSlabs; ++n) {
@@ -31,7 +37,7 @@ class PanelRows {
   // Into float32, from a matrix whose columns are the rows. It has a multiple of 8 rows.
   template <class Source>
   VOLTUR_DEVICE void fetch_transposed(const Matrix<const Source>& matrix) {
-    const Matrix<const Source> share = matrix.from(column(0), first_row());
+    const Matrix<const Source> share = matrix.from(column(0), first_row_);
     depth_ = matrix.rows;
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -97,7 +103,7 @@ class PanelRows {
 #pragma unroll
         for (const Run& run : runs_[row]) peak = largest_finite<T>(run, peak);
         peak = peak_above(max_over_lanes<kLanes>(peak));
-        if (column(0) == 0) note(first_row() + row, peak / kHalfPeak);
+        if (column(0) == 0) note(first_row_ + row, peak / kHalfPeak);
       }
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
@@ -122,25 +128,30 @@ class PanelRows {
   }
 
   template <class Value>
-  static VOLTUR_DEVICE void put(const Panel& panel, int row, int slab, const Value& value) {
-    const Slab tile = panel.slab(first_row() / kBand, slab);
-    if (slab < panel.slabs) shared_store(tile.at(first_row() % kBand, column(0), row, 0), value);
+  VOLTUR_DEVICE void put(const Panel& panel, int row, int slab, const Value& value) const {
+    const Slab tile = panel.slab(first_row_ / kBand, slab);
+    if (slab < panel.slabs) shared_store(tile.at(first_row_ % kBand, column(0), row, 0), value);
   }
 
   Run runs_[kRows][kSlabs] = {};
+  uint32_t first_row_;
   int depth_;
 };
 
-// Calls land(the PanelRows of x) in the threads that have any.
+// Calls land(PanelRows) for all the rows of a block.
 template <class T, class Land>
-VOLTUR_DEVICE void with_rows(const Matrix<const T>& x, int bands, Land land) {
-  const auto fill = [&](auto rows) {
-    rows.fetch(x);
-    land(rows);
+VOLTUR_DEVICE void with_rows(const Matrix<const T>& x, int bands, int warps, Land land) {
+  const auto fill = [&](auto slabs) {
+    using Rows = PanelRows<T, slabs>;
+#pragma unroll 1
+    for (int row = 0; Rows(row).starts_below(bands * kBand); row += warps * Rows::kWarpRows) {
+      Rows rows(row);
+      rows.fetch(x);
+      land(rows);
+    }
   };
-  if (int(PanelRows<T, 1>::first_row()) >= bands * kBand) return;
-  x.columns <= 2 * kSlab ? fill(PanelRows<T, 2>{})
-                         : fill(PanelRows<T, plan::kMaxPanelDepth / kSlab>{});
+  x.columns <= 2 * kSlab ? fill(std::integral_constant<int, 2>{})
+                         : fill(std::integral_constant<int, plan::kMaxPanelDepth / kSlab>{});
 }
 
 }  // namespace voltur

@@ -33,7 +33,7 @@ VOLTUR_DEVICE void put_hidden(StripSums<1>& sums, const StripTerms<Stored>& term
 }
 
 template <class Stored, int kBands>
-VOLTUR_KERNEL(plan::resident_panel_threads(kArchitecture, 1 + kBands), 1)
+VOLTUR_KERNEL(plan::resident_two_layer_threads(kArchitecture, kBands), 1)
 transition_kernel(const TransitionArguments args) {
   const PanelBlock<Stored> block(args, kBands);
   const int group = block.group(), warp = warp_index(), strip_warps = args.strip_warps;
@@ -49,14 +49,14 @@ transition_kernel(const TransitionArguments args) {
 #pragma unroll
   for (int row = 0; row < kBands * kBand; row += kWarpSize)
     live |= block.mask(row + lane_index()) != 0;
-  with_rows(block.x(args.depth), kBands, [&](const auto& rows) {
+  with_rows(block.x(args.depth), kBands, kBands * strip_warps, [&](const auto& rows) {
     rows.template land_normalised<TensorElement<Stored>>(x, args.eps);
   });
   const auto first_weights = [&](int strip) {
     return strip_weights(args.first, group, std::min(strip, args.first.strips - 1));
   };
   const Half* second_weights = strip_weights(args.second, group, warp);
-  WeightStream<Stored, false, 2> stream(first_weights(place));
+  WeightStream<Stored, false> stream(first_weights(place));
   sync_block();
 
   StripSums<kBands> output{};
@@ -77,7 +77,7 @@ transition_kernel(const TransitionArguments args) {
     return x;
   });
   const PanelBlock<Stored> again(args, kBands);  // which costs less than its registers
-  again.store(output, layout, staging, args.output, 0, warp,
+  again.store(output, layout, staging, args.output, warp,
               [&](int piece) { return again.live_rows(piece * kWarpSize); });
 }
 

@@ -6,7 +6,7 @@
 namespace voltur {
 
 template <class Stored>
-VOLTUR_KERNEL(plan::resident_panel_threads(kArchitecture, 2), 1)
+VOLTUR_KERNEL(plan::resident_two_layer_threads(kArchitecture, 1), 1)
 triangle_output_kernel(const TriangleOutputArguments args) {
   using Element = TensorElement<Stored>;
   constexpr int kSlabs = plan::kMaxTriangleWidth / kSlab;
@@ -34,7 +34,7 @@ triangle_output_kernel(const TriangleOutputArguments args) {
 
   const int own = std::min(strip, args.gate.strips - 1);
   const Half* projection = strip_weights(args.projection, group, own);
-  WeightStream<Stored, false, 2> stream(strip_weights(args.gate, group, own));
+  WeightStream<Stored, false> stream(strip_weights(args.gate, group, own));
   sync_block();
   const uint32_t live[] = {ballot(masks[0] != 0), ballot(masks[1] != 0)};
   StripSums<1> sums{};
@@ -61,7 +61,7 @@ triangle_output_kernel(const TriangleOutputArguments args) {
     });
   }
   sync_block();
-  PanelBlock<Stored>(args, 1).store(sums, layout, staging, args.output, 0, strip,
+  PanelBlock<Stored>(args, 1).store(sums, layout, staging, args.output, strip,
                                     [&](int piece) { return live[piece]; });
 }
 

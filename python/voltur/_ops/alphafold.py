@@ -124,10 +124,10 @@ def triangle_multiplication(
     product = Contraction(*(("cik", "cjk") if outgoing else ("ckj", "cki")), "cij", widens=True)
 
     def module(x: jax.Array, mask: Any) -> jax.Array:
-        halves = fused.ln_gated_dual_proj(x, *norm, *first, mask=mask, **options)
+        halves = fused.ln_gated_dual_proj(x, *norm, *(*first, mask), **options)
         (z,) = _call.run(product, implementation, halves)
         return fused.trimul_epilogue_ln(
-            z, x, *norm, *second, keep=_live(mask, x), add_input=add_input, **options
+            z, x, *norm, *(*second, _live(mask, x)), add_input=add_input, **options
         )
 
     return _over_planes(module, x, checks.row_mask("mask", mask, x.shape[:-1]))

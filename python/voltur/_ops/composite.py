@@ -56,7 +56,9 @@ def _product(library: Library, x: jax.Array, weights: jax.Array) -> jax.Array:
         total, _, _ = packing.call_panel(
             *(library, "linear", (x, total, None), packing.packed(library, x, section)),
             widths=(width, None, None),
-            **{"eps": 0, "normalise": False, "gated": False},
+            eps=0,
+            normalise=False,
+            gated=False,
             first_column=first,
             depth=len(section[0]),
         )

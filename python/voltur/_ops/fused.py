@@ -37,8 +37,8 @@ def fold(scale: Maybe, offset: Maybe, weights: Maybe, bias: Maybe = None) -> Arr
 def _kept(keep: Any, rows: tuple[int, ...]) -> Maybe:
     if keep is not None and jnp.shape(keep) == (math.prod(rows),):
         keep = keep.reshape(rows)
-    keep = checks.row_mask("keep", keep, rows)
-    return keep if keep is None or keep.dtype == jnp.bool_ else keep > 0
+    mask = checks.row_mask("keep", keep, rows)
+    return mask if mask is None or mask.dtype == jnp.bool_ else mask > 0
 
 
 def _run(op: _call.Op, implementation: str | None, *operands: Any) -> Array:
@@ -260,11 +260,7 @@ def opm_outer(left: Array, right: Array, w: Array, *, implementation: str | None
     w = s.weights("w", w, "C*E F").reshape(inner, other, s.sizes["F"])
     # The mean stays within float16 where the sum may not.
     wide, rows = jnp.promote_types(left.dtype, jnp.float32), max(rows, 1)
-    mean = opm_update(
-        *reassociated(left, right, w, implementation),
-        bias=None,
-        norm=jnp.full((count, columns), rows, wide),
-        eps=0,
-        implementation=implementation,
-    )
+    lhs, t = reassociated(left, right, w, implementation)
+    norm = jnp.full((count, columns), rows, wide)
+    mean = opm_update(lhs, t, None, norm, eps=0, implementation=implementation)
     return mean.astype(wide) * rows

@@ -33,7 +33,7 @@ class OuterUpdate(Composite):
 
     def launch(self, operands: Arrays, sm: int) -> _plan.Launch:
         x, w = operands[:2]
-        return _plan.update(sm, *x.shape, w.size // len(w))
+        return _plan.update(sm, len(x), len(w), w.size // len(w))
 
     def fused(self, library: Library, operands: Arrays) -> Arrays:
         x, w, bias, factors, residual = operands

@@ -66,7 +66,7 @@ class Linear(Composite):
         if not _fits(x.shape[-1], width) or side > _plan.MAX_SIDE_CHANNELS:
             return None
         strips = _strips(width) * self.parts + _strips(side)
-        return _plan.linear(sm, _rows(x)[0], x.shape[-1], strips).launch
+        return _plan.linear(sm, _rows(x)[0], x.shape[-1], strips, False).launch
 
     def fused(self, library: Library, operands: Arrays) -> Arrays:
         x, w, b, side_w, side_b, mask, residual = operands
@@ -113,7 +113,7 @@ class TriangleInput(Composite):
     def launch(self, operands: Arrays, sm: int) -> _plan.Launch | None:
         x, (depth, width) = operands[0], operands[1].shape
         strips = 2 * _strips(width // 2, PATCH)
-        return _plan.linear(sm, _rows(x)[0], depth, strips).launch if _fits(depth) else None
+        return _plan.linear(sm, _rows(x)[0], depth, strips, True).launch if _fits(depth) else None
 
     def fused(self, library: Library, operands: Arrays) -> Arrays:
         x, wp, bp, wg, bg, mask = operands

@@ -4,7 +4,7 @@ import datetime
 import functools
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import jax
 
 import voltur
 from voltur import _dispatch
-from voltur._tools import terminal, timing
+from voltur._tools import demo, terminal, timing
 from voltur._tools.problem import Call, Problem
 from voltur._tools.workloads import WORKLOADS
 
@@ -20,14 +20,22 @@ COPY_BYTES = 2**30
 MATRIX_SIZE = 8192
 
 
-def _fastest(peer: str, calls: Sequence[Call]) -> float | None:
-    seconds = []
+def _cost(function: Callable[..., Any], args: Sequence[Any]) -> tuple[float, float, Any]:
+    """Seconds, megabytes of temporary memory, and the compiled function."""
+    compiled = jax.jit(function).lower(*args).compile()
+    memory: Any = compiled.memory_analysis()
+    seconds = timing.device_seconds(function, compiled, *args)
+    return seconds, memory.temp_size_in_bytes / 1e6, compiled
+
+
+def _fastest(peer: str, calls: Sequence[Call]) -> tuple[float, float] | None:
+    costs = []
     for function, args in calls:
         try:
-            seconds.append(timing.device_seconds(function, *args))
+            costs.append(_cost(function, args)[:2])
         except Exception as error:  # XLA's logits outgrow a 16 GB card, and peers fail in many ways
             print(f"\n{peer} failed: {str(error).partition(chr(10))[0]}", file=sys.stderr)
-    return min(seconds, default=None)
+    return min(costs, default=None)
 
 
 def _measure(problem: Problem, names: Sequence[str], ceilings: dict[str, float]) -> dict[str, Any]:
@@ -35,23 +43,28 @@ def _measure(problem: Problem, names: Sequence[str], ceilings: dict[str, float])
     ours = {}
     for name in names:
         function = functools.partial(problem.function, implementation=name)
-        output = jax.jit(function)(*problem.args)
+        seconds, megabytes, compiled = _cost(function, problem.args)
+        output = compiled(*problem.args)
         moved = sum(x.nbytes for x in jax.tree.leaves((problem.args, output)))
-        error = problem.error(output)
-        seconds = timing.device_seconds(function, *problem.args)
         ours[name] = {
             "ms": 1e3 * seconds,
-            "speedup": {peer: theirs / seconds for peer, theirs in peers.items() if theirs},
+            "temporary_mb": megabytes,
+            "speedup": {peer: cost[0] / seconds for peer, cost in peers.items() if cost},
             "share_of_copy_bandwidth": moved / seconds / ceilings["copy_bytes_per_second"],
             "share_of_matrix_rate": problem.operations / seconds / ceilings["matrix_flops"],
-            "error": error,
+            "error": problem.error(output),
         }
-    return {"peer_ms": {peer: s and 1e3 * s for peer, s in peers.items()}, "voltur": ours}
+    return {
+        "peer_ms": {peer: cost and 1e3 * cost[0] for peer, cost in peers.items()},
+        "peer_temporary_mb": {peer: cost and cost[1] for peer, cost in peers.items()},
+        "voltur": ours,
+    }
 
 
 def _worth_timing(workload: str, names: Sequence[str]) -> list[str]:
     """Ampere and newer only emulate the instruction that sm70's attention is made of."""
-    emulated = "attention" in workload and (voltur.compute_capability() or 0) >= 80
+    attends = "attention" in workload or "Evoformer" in workload
+    emulated = attends and (voltur.compute_capability() or 0) >= 80
     return [name for name in names if not (emulated and name == "sm70")]
 
 
@@ -104,17 +117,21 @@ def main(words: Sequence[str], implementations: Sequence[str], json_path: str | 
         "copy_bytes_per_second": timing.copy_bandwidth(COPY_BYTES),
         "matrix_flops": timing.matrix_rate(MATRIX_SIZE),
     }
-    report = {
+    report: dict[str, Any] = {
         "date": datetime.date.today().isoformat(),
         "device": jax.devices()[0].device_kind,
         "jax": jax.__version__,
         "voltur": voltur.__version__,
         "ceilings": ceilings,
-        "results": {
-            w: _measure(WORKLOADS[w](), _worth_timing(w, names), ceilings)
-            for w in terminal.progress(workloads)
-        },
+        "results": {},
     }
+    for workload in terminal.progress(workloads):
+        try:
+            problem = WORKLOADS[workload]()
+        except ImportError as cause:
+            print(f"\nSkipped {workload} ({cause}). Run:\n  {demo.INSTALL}", file=sys.stderr)
+            continue
+        report["results"][workload] = _measure(problem, _worth_timing(workload, names), ceilings)
     text = json.dumps(report, indent=1)
     print(text if json_path == "-" else render(report))
     if json_path not in (None, "-"):

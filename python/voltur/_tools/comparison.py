@@ -16,7 +16,9 @@ from voltur._tools import oracle
 
 def function_of(op: str) -> Callable[..., Any]:
     """A public op, or a piece of one."""
-    return next(getattr(home, op) for home in (voltur, fused, alphafold) if hasattr(home, op))
+    home = next(home for home in (voltur, fused, alphafold) if hasattr(home, op))
+    function: Callable[..., Any] = getattr(home, op)
+    return function
 
 
 def _is_array(x: Any) -> bool:

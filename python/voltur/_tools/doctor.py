@@ -1,6 +1,5 @@
 """`voltur doctor`: what is installed, what each op will run on, and how to cure what is wrong."""
 
-import functools
 import os
 import platform
 import sys
@@ -97,14 +96,13 @@ def _library_state(library: Library) -> str:
 def _route(sample: Sample, dtype: str) -> list[str]:
     """What runs an op on this dtype, and why. The op itself is asked, by tracing it."""
     own = np.asarray(sample.args[0]).dtype
-    args = jax.tree.map(lambda x: x.astype(dtype) if x.dtype == own else x, sample.args)
+    arrays = {name: x.astype(dtype) if x.dtype == own else x for name, x in sample.arrays.items()}
     try:
         requested = _dispatch.requested(None)
         if requested == "xla":
             return ["xla", "VOLTUR_IMPLEMENTATION names it"]
         name = _dispatch.prepare(requested).name
-        op = functools.partial(getattr(voltur, sample.op), implementation=name, **sample.options)
-        jax.eval_shape(op, *args)
+        jax.eval_shape(sample.call(name), arrays)
     except (voltur.Unsupported, ValueError) as refusal:
         cause = str(refusal).rpartition("cannot run on ")[2].partition(". ")[0].rstrip(".")
         return ["an error" if os.environ.get("VOLTUR_IMPLEMENTATION") else "xla", cause]
@@ -112,7 +110,9 @@ def _route(sample: Sample, dtype: str) -> list[str]:
 
 
 def _routes() -> str:
-    by_op = {sample.op: sample for sample in reversed(samples().values())}
+    by_op = {
+        sample.op: sample for sample in reversed(samples().values()) if hasattr(voltur, sample.op)
+    }
     rows = []
     for op, sample in sorted(by_op.items()):
         dtypes: dict[tuple[str, ...], list[str]] = {}

@@ -1,5 +1,6 @@
 """One block of AlphaFold2's Evoformer, from alphafold-colabfold, with random weights."""
 
+import re
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -14,10 +15,11 @@ import voltur
 from voltur._tools import oracle
 
 
-def _block(dtype: str, kernels: bool, extra_msa: bool) -> Any:
+def _block(dtype: str, kernels: bool, extra_msa: bool, whole: bool = False) -> Any:
     model = config.model_config("model_1_ptm").model
     settings, evoformer = model.global_config, model.embeddings_and_evoformer.evoformer
     settings.zero_init = False
+    settings.deterministic = True  # so training differs only in taking no subbatches
     settings.bfloat16 = dtype != "float32"
     settings.half_dtype = dtype if settings.bfloat16 else "float16"
     settings.update(voltur.colabfold.dispatch() | {"use_pallas": kernels})
@@ -29,17 +31,21 @@ def _block(dtype: str, kernels: bool, extra_msa: bool) -> Any:
         inputs = jax.tree.map(lambda x: x.astype(utils.half_dtype(settings)), inputs)
         with utils.half_context():
             block = modules.EvoformerIteration(evoformer, settings, extra_msa, name="block")
-            return block(*inputs, is_training=False)
+            return block(*inputs, is_training=whole)
 
     return hk.transform(forward)
 
 
-def _random_parameter(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+def random_parameter(path: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
     """The model's own initialisers leave gates and biases constant, which would hide mistakes."""
     name, seed = path[-1].key, zlib.crc32(jax.tree_util.keystr(path).encode())
     x = np.random.default_rng(seed).standard_normal(like.shape)
     if name.endswith(("_w", "weights")):
-        x /= np.sqrt(np.prod(like.shape[:-1]) if name == "output_w" else like.shape[0])
+        stacked = re.search(
+            "evoformer_iteration|embedding_iteration|extra_msa_stack|layer_stack", path[0].key
+        )
+        shape = like.shape[1:] if stacked else like.shape
+        x /= np.sqrt(np.prod(shape[:-1]) if name == "output_w" else shape[0])
     else:
         x = 0.1 * x + (name == "scale")
     return jnp.asarray(x, like.dtype)
@@ -64,18 +70,23 @@ class Evoformer:
         self._inputs = jax.tree.map(lambda x: jnp.asarray(x, "float32"), (activations, self._live))
         self._key = jax.random.key(0)
         shapes = jax.eval_shape(_block("float32", False, extra_msa).init, self._key, self._inputs)
-        self._parameters = jax.tree_util.tree_map_with_path(_random_parameter, shapes)
+        self._parameters = jax.tree_util.tree_map_with_path(random_parameter, shapes)
 
     def arguments(self, dtype: str) -> tuple[Any, ...]:
         return self._parameters, self._key, jax.tree.map(lambda x: x.astype(dtype), self._inputs)
 
-    def function(self, dtype: str, kernels: bool = False, gradient: bool = False) -> Any:
-        """Of `arguments`. The gradient is the activations', for the live outputs' squares."""
+    def function(
+        self, dtype: str, kernels: bool = False, gradient: bool = False, whole: bool = False
+    ) -> Any:
+        """Of `arguments`. The gradient is the activations', for the live outputs' squares.
+
+        `whole` turns off the model's subbatches, which save memory in inference alone.
+        """
 
         def forward(*args: Any) -> Any:
             # Ampere would otherwise round the yardstick's float32 products to 11 bits.
             with jax.default_matmul_precision("highest" if dtype == "float32" else None):
-                return _block(dtype, kernels, self._extra_msa).apply(*args)
+                return _block(dtype, kernels, self._extra_msa, whole).apply(*args)
 
         def backward(parameters: Any, key: Any, inputs: Any) -> Any:
             masks = inputs[1]

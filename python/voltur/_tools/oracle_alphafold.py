@@ -112,7 +112,8 @@ def opm_update(
     lhs: Value, t: Value, bias: Any, norm: Value, residual: Any = None, keep: Any = None, *,
     eps: float = 1e-3,
 ) -> Value:
-    return _kept(_plus(einsum("bk,kdf->bdf", lhs, t), bias) / (norm[..., None] + eps), keep, residual)
+    sums = _plus(einsum("bk,kdf->bdf", lhs, t), bias)
+    return _kept(sums / (norm[..., None] + eps), keep, residual)
 
 
 def outer_product_mean(
@@ -130,7 +131,8 @@ def triangle_multiplication(
     center_scale: Any = None, center_offset: Any = None, wo: Value, bo: Any = None,
     output_wg: Value, output_bg: Any = None, eps: float = 1e-5, add_input: bool = False,
 ) -> Value:
-    a, b = (y.move(0, -1) for y in ln_gated_dual_proj(x, scale, offset, wp, bp, wg, bg, mask, eps=eps))
+    halves = ln_gated_dual_proj(x, scale, offset, wp, bp, wg, bg, mask, eps=eps)
+    a, b = (half.move(0, -1) for half in halves)
     edges = "...ikc,...jkc" if direction == "outgoing" else "...kjc,...kic"
     return trimul_epilogue_ln(
         einsum(f"{edges}->...ijc", a, b).move(-1, 0), x, scale, offset, center_scale, center_offset,

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from voltur._tools.alphafold_samples import Draw
 from voltur._tools.comparison import Sample
 
 
@@ -68,4 +69,14 @@ def samples() -> dict[str, Sample]:
             (normal(200, depth, dtype=dtype), wp, bp, wg, bg, rng.random(200) < 0.9),
             {"activation": activation, "split": channel_major, "channel_major": channel_major},
         )
+
+    for dtype in ("float16", "bfloat16"):
+        draw = Draw(dtype)
+        found |= {
+            f"transition, {dtype}, ReLU": draw.transition(139, 128, 136),
+            f"transition, {dtype}, SwiGLU": draw.transition(139, 256, 72, "swiglu"),
+            f"triangle multiplication, {dtype}": draw.triangle_multiplication(13, 128, 64),
+            f"triangle attention, {dtype}": draw.triangle_attention(13, 256, 32, node="ending"),
+            f"outer product mean, {dtype}": draw.outer_product_mean(3, 13, 64, 8),
+        }
     return found

@@ -81,7 +81,7 @@ class Value:
         return Value(total, (self, lambda dy: np.broadcast_to(dy, self.shape)))
 
     def mean(self) -> "Value":
-        return self.sum() / self.shape[-1]
+        return self.sum() / int(self.shape[-1])
 
     def sigmoid(self) -> "Value":
         on, off = (np.exp(-np.logaddexp(0, x)) for x in (-self.array, self.array))
@@ -92,7 +92,7 @@ class Value:
         logits = np.where(visible, self.array, -np.inf)
         powers = np.exp(logits - logits.max(-1, keepdims=True, initial=-1e300))
         weights = self.through(powers, powers)
-        return weights / (weights.sum() + (powers.sum(-1, keepdims=True) == 0))
+        return weights / (weights.sum() + Value(powers.sum(-1, keepdims=True) == 0))
 
 
 def lift(x: Any) -> Value:

@@ -29,9 +29,9 @@ def seconds_per_call(function: Callable[..., Any], *args: Any) -> float:
     return statistics.median(batch(calls) for _ in range(BATCHES))
 
 
-def device_seconds(function: Callable[..., Any], *args: Any) -> float:
-    """Jits a function. A short one runs several times in a program, or Python would be timed."""
-    seconds = seconds_per_call(jax.jit(function), *args)
+def device_seconds(function: Callable[..., Any], compiled: Callable[..., Any], *args: Any) -> float:
+    """A short function runs several times in a program, or Python would be timed."""
+    seconds = seconds_per_call(compiled, *args)
     if seconds > SHORT_SECONDS:
         return seconds
     # Separate parameters, so that XLA cannot see that the calls are the same.

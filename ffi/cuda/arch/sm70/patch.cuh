@@ -67,7 +67,9 @@ VOLTUR_DEVICE PatchOperand load_patch(const Tile& tile, int row, uint32_t warp_c
   return wmma_load<kLeft, !kTransposed>(tile.at(0, warp_column, row, column), Tile::kPitch / 2);
 }
 
-// From global memory, where its 256 numbers lie in plan::patch_order().
+// A packed patch is 256 numbers in global memory, in plan::patch_order().
+VOLTUR_DEVICE uint32_t packed_patch_start() { return 0; }
+
 template <bool kLeft>
 VOLTUR_DEVICE PatchOperand load_packed_patch(const Half* patch) {
   return wmma_load_global<kLeft>(patch);

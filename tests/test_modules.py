@@ -1,0 +1,90 @@
+"""AlphaFold's whole modules."""
+
+import jax
+import numpy as np
+import pytest
+from support import assert_close
+from voltur._ops import alphafold
+from voltur._tools import oracle
+from voltur._tools.alphafold_samples import Draw
+from voltur._tools.comparison import Sample
+
+DTYPES = ["float16", "bfloat16"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "sizes",
+    [(70, 128, 264), (140, 256, 264), (3, 64, 128, "swiglu"), (9, 384, 40, "swiglu")],
+    ids=str,
+)
+def test_transition(everywhere, dtype, sizes):
+    sample = Draw(dtype).transition(*sizes)
+    everywhere.check_sample(
+        Sample(sample.op, sample.args, sample.options | {"add_input": sizes[1] == 64})
+    )
+
+
+@pytest.mark.parametrize("width", [8, 200, 37])
+def test_a_transition_with_no_optional_operand(everywhere, width):
+    draw = Draw()
+    args = (draw.normal(2, 5, 64), None, None, draw.weights(64, 50), None, draw.weights(50, width))
+    everywhere.check("transition", *args, None)
+
+
+@pytest.mark.parametrize(("dtype", "direction"), zip(DTYPES, ["outgoing", "incoming"], strict=True))
+def test_triangle_multiplication(everywhere, dtype, direction):
+    everywhere.check_sample(Draw(dtype).triangle_multiplication(13, 128, 64, direction=direction))
+
+
+@pytest.mark.parametrize(("dtype", "node"), zip(DTYPES, ["starting", "ending"], strict=True))
+def test_triangle_attention(everywhere, dtype, node):
+    everywhere.check_sample(Draw(dtype).triangle_attention(21, 64, 16, node=node))
+
+
+@pytest.mark.parametrize("op", ["triangle_attention", "triangle_multiplication"])
+def test_batch_axes_and_only_the_required_weights(everywhere, op):
+    draw = Draw()
+    weights = getattr(draw, op)(12, 32, 16).options
+    required = {name: w for name, w in weights.items() if name[0] == "w" or name == "output_wg"}
+    if op == "triangle_attention":
+        del required["wg"]
+    everywhere.check(op, draw.normal(2, 1, 12, 12, 32), add_input=True, **required)
+
+
+@pytest.mark.parametrize("op", ["triangle_attention", "triangle_multiplication", "transition"])
+def test_empty(everywhere, op):
+    sample = getattr(Draw(), op)(0, 16, 8)
+    assert sample.call(everywhere.name)(sample.arrays).shape == sample.args[0].shape
+
+
+@pytest.mark.parametrize(("rows", "most_bytes"), [(3, 2**28), (40, 2**28), (40, 2**12)])
+def test_outer_product_mean(host, monkeypatch, rows, most_bytes):
+    monkeypatch.setattr(alphafold, "OUTER_BYTES", most_bytes)
+    host.check_sample(Draw().outer_product_mean(rows, 11, 64, 8))
+
+
+def test_padding_does_not_leak_through_four_blocks(kernels):
+    draw = Draw()
+    attention, product = draw.triangle_attention(37, 16, 8), draw.triangle_multiplication(37, 16, 8)
+
+    def blocks(x, mask, ops):
+        for node, direction in [("starting", "outgoing"), ("ending", "incoming")] * 2:
+            x = ops("triangle_attention")(x, mask, node=node, add_input=True, **attention.options)
+            x = ops("triangle_multiplication")(
+                x, mask, direction=direction, add_input=True, **product.options
+            )
+        return x
+
+    x, live = attention.args[0], np.arange(48) < 37
+    padded = np.pad(x, [(0, 11), (0, 11), (0, 0)], constant_values=99)
+    actual = kernels.jit(lambda *args: blocks(*args, kernels.op), padded, np.outer(live, live))
+    assert_close(actual[:37, :37], blocks(x, None, lambda op: getattr(oracle, op)), times=3)
+    np.testing.assert_array_equal(actual[37:], 99)
+
+
+def test_the_hidden_layer_is_never_written(kernels):
+    sample = Draw().transition(8, 256, 1024)
+    arrays = sample.arrays | {"x": jax.ShapeDtypeStruct((2**16, 256), "float16"), "mask": None}
+    compiled = kernels.compile(sample.call(kernels.name), arrays, calls=1)
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**16 * 1024 * 2 / 10
