@@ -1,6 +1,6 @@
 """Fast fused JAX kernels for V100 and T4 GPUs."""
 
-from voltur import colabfold
+from voltur import alphafold3, colabfold
 from voltur._devices import compute_capability, shared_memory_limit
 from voltur._dispatch import available, library_path, register_ffi_targets
 from voltur._errors import Unsupported
@@ -13,6 +13,7 @@ from voltur._plan import VERSION as __version__
 __all__ = [
     "Unsupported",
     "__version__",
+    "alphafold3",
     "available",
     "colabfold",
     "compute_capability",

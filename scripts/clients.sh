@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Tests each client in an environment of its own, under build/clients/. Run `make build` first.
+# usage: scripts/clients.sh [CLIENT...]
+set -euo pipefail
+. scripts/toolchain.sh
+[ $# -gt 0 ] || set -- colabfold alphafold3 colabdesign
+
+package='import os, voltur._plan as plan; print(os.path.dirname(plan.__file__))'
+libraries=$(python -c "$package")/lib
+failed=()
+
+for client in "$@"; do
+  folder=$PWD/build/clients/$client
+  pins=requirements/clients/$client.txt
+  version=$(sed -n 's/^# Python //p' "$pins")
+  install() { python -m pip --python "$folder/bin/python" install --quiet --no-compile "$@"; }
+
+  if ! cmp -s "$pins" "$folder/pins.txt"; then
+    echo "Installing $client into $folder"
+    "$(bash scripts/python.sh "$version")" -m venv --clear --without-pip "$folder"
+    install -r "$pins" pytest pytest-xdist
+    cp "$pins" "$folder/pins.txt"
+  fi
+  if [ "$client" = colabfold ]; then # a newer model than it pins
+    install --no-deps --upgrade --target "$folder/aside" -r requirements/clients.txt
+  fi
+
+  # This builds only the planner, which each Python needs for itself.
+  VOLTUR_ARCHITECTURES=none install --no-deps --force-reinstall .
+  ln -sfn "$libraries" "$("$folder/bin/python" -c "$package")/lib"
+
+  JAX_PLATFORMS=cpu "$folder/bin/python" -m pytest "tests/clients/test_$client.py" ||
+    failed+=("$client")
+done
+
+[ ${#failed[@]} = 0 ] || { echo "Failed: ${failed[*]}" >&2; exit 1; }
