@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import voltur
 from voltur import _dispatch
-from voltur._tools import bench, check, demo, doctor
+from voltur._tools import bench, check, demo, doctor, launcher
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,6 +45,10 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="also write the figures to FILE; with no FILE, print them in place of the table",
     )
+
+    commands.add_parser(
+        "colabfold", help="Run colabfold_batch, with its arguments, on the kernels."
+    )
     return parser
 
 
@@ -63,7 +67,18 @@ def _run(args: argparse.Namespace) -> int:
     return bench.main(args.words, names, args.json)
 
 
+def _colabfold(arguments: Sequence[str]) -> int:
+    try:
+        return launcher.main(arguments)
+    except (voltur.Unsupported, ImportError) as error:
+        print(f"voltur colabfold: {error}", file=sys.stderr)
+        return 1
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] == "colabfold":  # argparse would keep some options, such as --help
+        return _colabfold(argv[1:])
     args = _parser().parse_args(argv)
     try:
         return _run(args)
