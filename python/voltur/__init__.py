@@ -1,6 +1,6 @@
 """Fast fused JAX kernels for V100 and T4 GPUs."""
 
-from voltur import alphafold3, colabfold
+from voltur import alphafold3, colabdesign, colabfold
 from voltur._devices import compute_capability, shared_memory_limit
 from voltur._dispatch import available, library_path, register_ffi_targets
 from voltur._errors import Unsupported
@@ -15,6 +15,7 @@ __all__ = [
     "__version__",
     "alphafold3",
     "available",
+    "colabdesign",
     "colabfold",
     "compute_capability",
     "dot_product_attention",

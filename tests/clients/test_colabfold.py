@@ -48,10 +48,8 @@ def folder(request, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("model", "mode"),
-    [("2.3.20", "voltur"), ("2.3.20", "voltur-alone"), ("2.3.28", "voltur-alone")],
-)
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("mode", ["voltur", "voltur-alone"])
 def test_a_fold_runs_on_our_kernels_alone(folder, tmp_path, model, mode):
     settings = {"VOLTUR_IMPLEMENTATION": "sm75-host", "JAX_DUMP_IR_TO": str(tmp_path / "programs")}
     log = fold(folder, mode, tmp_path, **settings, **MODELS[model])

@@ -1,0 +1,182 @@
+"""ColabDesign's Haiku modules as calls of ours.
+
+A layer takes the module, an implementation and the module's arguments, and reads the parameters
+under ColabDesign's names. It gives None, before it reads any, for a variant that we lack.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+import voltur
+from voltur import _dispatch
+from voltur._ops import alphafold
+
+Layer = Callable[..., jax.Array | None]
+
+_DIRECTIONS = {"ikc,jkc->ijc": "outgoing", "kjc,kic->ijc": "incoming"}
+_NODES = {"per_row": "starting", "per_column": "ending"}
+
+
+def _weights(name: str, *shape: int) -> Any:
+    return hk.get_parameter(name, shape, jnp.bfloat16)
+
+
+def _scale_and_offset(width: int) -> tuple[Any, Any]:
+    scale, offset = (hk.get_parameter(name, (width,), jnp.float32) for name in ("scale", "offset"))
+    return scale, offset
+
+
+def _norm(scope: str, width: int) -> tuple[Any, Any]:
+    with hk.name_scope(scope):
+        return _scale_and_offset(width)
+
+
+def _linear(scope: str, inputs: int, outputs: int) -> tuple[Any, Any]:
+    with hk.name_scope(scope):
+        return _weights("weights", inputs, outputs), _weights("bias", outputs)
+
+
+def _attention_parameters(config: Any, width: int) -> dict[str, Any] | None:
+    total, heads = config.get("key_dim", width), config.num_head
+    if not config.gating or config.get("value_dim", width) != total:
+        return None
+    scale, offset = _norm("query_norm", width)
+    projections = {"wq": "query_w", "wk": "key_w", "wv": "value_w", "wg": "gating_w"}
+    with hk.name_scope("attention"):
+        return {
+            "scale": scale,
+            "offset": offset,
+            **{key: _weights(w, width, heads, total // heads) for key, w in projections.items()},
+            "bg": _weights("gating_b", heads, total // heads),
+            "wo": _weights("output_w", heads, total // heads, width),
+            "bo": _weights("output_b", width),
+        }
+
+
+def _layer_norm(module: Any, name: str | None, x: jax.Array) -> jax.Array | None:
+    if module.axis != (-1,) or module.param_axis not in (None, (-1,)):
+        return None
+    if not (module._temp_create_scale and module._temp_create_offset):
+        return None
+    scale, offset = _scale_and_offset(x.shape[-1])
+    return voltur.layer_norm(x, scale, offset, eps=module.eps, implementation=name)
+
+
+def _transition(module: Any, name: str | None, x: jax.Array, mask: jax.Array) -> jax.Array:
+    """ColabDesign's ignores the mask too."""
+    width = x.shape[-1]
+    hidden = int(width * module.config.num_intermediate_factor)
+    return voltur.transition(
+        x,
+        *_norm("input_layer_norm", width),
+        *_linear("transition1", width, hidden),
+        *_linear("transition2", hidden, width),
+        implementation=name,
+    )
+
+
+def _triangle_multiplication(
+    module: Any, name: str | None, x: jax.Array, mask: jax.Array
+) -> jax.Array | None:
+    config, width = module.config, x.shape[-1]
+    if config.equation not in _DIRECTIONS:
+        return None
+    hidden, fused = config.num_intermediate_channel, config.fuse_projection_weights
+
+    def both_sides(scope: str) -> Any:
+        if fused:
+            return _linear(scope, width, 2 * hidden)
+        sides = [_linear(f"{side}_{scope}", width, hidden) for side in ("left", "right")]
+        return [jnp.concatenate(halves, -1) for halves in zip(*sides, strict=True)]
+
+    p: dict[str, Any] = {}
+    p["scale"], p["offset"] = _norm("left_norm_input" if fused else "layer_norm_input", width)
+    p["wp"], p["bp"] = both_sides("projection")
+    p["wg"], p["bg"] = both_sides("gate")
+    center = "center_norm" if fused else "center_layer_norm"
+    p["center_scale"], p["center_offset"] = _norm(center, hidden)
+    p["wo"], p["bo"] = _linear("output_projection", hidden, width)
+    p["output_wg"], p["output_bg"] = _linear("gating_linear", width, width)
+    direction = _DIRECTIONS[config.equation]
+    return voltur.triangle_multiplication(x, mask, direction=direction, implementation=name, **p)
+
+
+def _triangle_attention(
+    module: Any, name: str | None, x: jax.Array, mask: jax.Array
+) -> jax.Array | None:
+    config, width = module.config, x.shape[-1]
+    if (p := _attention_parameters(config, width)) is None:
+        return None
+    wb, node = _weights("feat_2d_weights", width, config.num_head), _NODES[config.orientation]
+    return voltur.triangle_attention(x, mask, node=node, wb=wb, implementation=name, **p)
+
+
+def _row_attention(
+    module: Any, name: str | None, msa: jax.Array, mask: jax.Array, pair: jax.Array
+) -> jax.Array | None:
+    config, width = module.config, pair.shape[-1]
+    if pair.dtype != msa.dtype or (p := _attention_parameters(config, msa.shape[-1])) is None:
+        return None
+    wb = _weights("feat_2d_weights", width, config.num_head)
+    bias = alphafold.pair_bias(pair, *_norm("feat_2d_norm", width), wb, implementation=name)
+    return alphafold.self_attention(msa, mask, bias, column=False, implementation=name, **p)
+
+
+def _column_attention(
+    module: Any, name: str | None, msa: jax.Array, mask: jax.Array
+) -> jax.Array | None:
+    if (p := _attention_parameters(module.config, msa.shape[-1])) is None:
+        return None
+    return alphafold.self_attention(msa, mask, None, column=True, implementation=name, **p)
+
+
+def _outer_product_mean(
+    module: Any, name: str | None, msa: jax.Array, mask: jax.Array
+) -> jax.Array:
+    width, outer, outputs = (
+        msa.shape[-1],
+        module.config.num_outer_channel,
+        module.num_output_channel,
+    )
+    p = {"wo": _weights("output_w", outer, outer, outputs), "bo": _weights("output_b", outputs)}
+    p["scale"], p["offset"] = _norm("layer_norm_input", width)
+    p["lw"], p["lb"] = _linear("left_projection", width, outer)
+    p["rw"], p["rb"] = _linear("right_projection", width, outer)
+    return alphafold.outer_product_mean(msa, mask, implementation=name, **p)
+
+
+# For each (file, class) of ColabDesign's: our layer, and the arguments of the class's __call__.
+LAYERS: dict[tuple[str, str], tuple[Layer, list[str]]] = {
+    ("common_modules", "LayerNorm"): (_layer_norm, ["x"]),
+    ("modules", "Transition"): (_transition, ["act", "mask"]),
+    ("modules", "TriangleMultiplication"): (_triangle_multiplication, ["left_act", "left_mask"]),
+    ("modules", "TriangleAttention"): (_triangle_attention, ["pair_act", "pair_mask"]),
+    ("modules", "MSARowAttentionWithPairBias"): (
+        _row_attention,
+        ["msa_act", "msa_mask", "pair_act"],
+    ),
+    ("modules", "MSAColumnAttention"): (_column_attention, ["msa_act", "msa_mask"]),
+    ("modules", "OuterProductMean"): (_outer_product_mean, ["act", "mask"]),
+}
+
+
+def subclass(base: Any, layer: Layer, implementation: str | None) -> Any:
+    """Haiku gives a method its name scope only as a class is made, so setting one would not do."""
+
+    @functools.wraps(base.__call__, updated=())
+    def call(*args: Any, **options: Any) -> Any:
+        module, x, *rest = inspect.signature(base.__call__).bind(*args, **options).args
+        name, result = _dispatch.requested(implementation), None
+        # ColabDesign's own code makes the parameters, so they start as they always do.
+        suits = x.dtype == jnp.bfloat16 and not hk.running_init()
+        if suits and _dispatch.choose("ColabDesign", name) is not None:
+            result = layer(module, name, x, *rest)
+        return base.__call__(*args, **options) if result is None else result
+
+    return type(base)(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})

@@ -1,0 +1,32 @@
+"""voltur's whole modules in the AlphaFold2 that ColabDesign, and so BindCraft, carries."""
+
+import importlib
+
+from voltur import _clients, _dispatch, _installation
+
+__all__ = ["install"]
+
+_PACKAGE = "colabdesign.af.alphafold.model"
+_CURE = (
+    "Run `pip install git+https://github.com/sokrypton/ColabDesign.git`; "
+    "voltur is tested with 1.1.1."
+)
+
+
+def install(implementation: str | None = None) -> _installation.Installation:
+    """Makes ColabDesign's Evoformer take voltur's kernels. Call it before the model is traced.
+
+    The parameters keep their names. A model in float32 keeps its own code.
+    """
+    _dispatch.requested(implementation)
+    files = {n: _clients.load(f"{_PACKAGE}.{n}", _CURE) for n in ("modules", "common_modules")}
+    layers = importlib.import_module("voltur._colabdesign_layers")  # which needs Haiku
+    changes = []
+    for (file, name), (layer, arguments) in layers.LAYERS.items():
+        module, method = files[file], f"{name}.__call__"
+        if _clients.parameters(module, method) != ["self", *arguments]:
+            raise _clients.unknown_version(module, method, ["self", *arguments], _CURE)
+        changes.append(
+            (module, name, layers.subclass(getattr(module, name), layer, implementation))
+        )
+    return _installation.replace(changes)

@@ -1,0 +1,119 @@
+"""The adapters against stand-ins. tests/clients/ has the real clients."""
+
+import sys
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import voltur
+from alphafold.model import modules
+from support import python
+from voltur._tools import cli
+
+COLABDESIGN = "colabdesign.af.alphafold.model"
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    def stand_in(name, **attributes):
+        module = ModuleType(name)
+        vars(module).update(attributes)
+        monkeypatch.setitem(sys.modules, name, module)
+        return module
+
+    return stand_in
+
+
+def test_importing_voltur_imports_no_client_and_starts_no_backend():
+    python("""
+import sys, voltur, voltur._tools.cli
+from jax._src import xla_bridge
+assert not xla_bridge.backends_are_initialized()
+clients = {"alphafold", "alphafold3", "colabdesign", "colabfold", "haiku", "tokamax"}
+assert not clients & set(sys.modules)
+assert voltur.alphafold3.__all__ == voltur.colabdesign.__all__ == ["install"]
+""")
+
+
+@pytest.mark.parametrize(
+    ("client", "module", "cure"),
+    [
+        ("alphafold3", "tokamax", "pip install tokamax"),
+        ("colabdesign", f"{COLABDESIGN}.modules", "pip install git.*ColabDesign"),
+    ],
+)
+def test_a_missing_client_names_the_cure(monkeypatch, client, module, cure):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=cure):
+        getattr(voltur, client).install()
+    with pytest.raises(ValueError, match="implementation is 'sm60'"):
+        getattr(voltur, client).install("sm60")
+
+
+def attention(query, key, value, bias=None, mask=None, **options):
+    return "tokamax's"
+
+
+@pytest.mark.parametrize("gate", [{}, {"gated_linear_unit": lambda x, gate, up: None}])
+def test_an_unknown_tokamax_is_left_alone(stand_in, gate):
+    tokamax = stand_in("tokamax", dot_product_attention=attention, **gate)
+    with pytest.raises(voltur.Unsupported, match=r"version of tokamax.*gated_linear_unit\(x, "):
+        voltur.alphafold3.install()
+    assert tokamax.dot_product_attention is attention
+
+
+def test_without_a_gpu_tokamax_keeps_its_calls(stand_in, pretend):
+    pretend()
+    gate = {"gated_linear_unit": lambda x, weights, activation: None}
+    tokamax = stand_in("tokamax", dot_product_attention=attention, **gate)
+    with voltur.alphafold3.install():
+        assert tokamax.dot_product_attention is not attention
+        assert tokamax.dot_product_attention(1, 2, 3) == "tokamax's"
+    assert tokamax.dot_product_attention is attention
+    with voltur.alphafold3.install("sm75"), pytest.raises(voltur.Unsupported, match="no NVIDIA"):
+        tokamax.dot_product_attention(1, 2, 3)
+
+
+def test_an_unknown_colabdesign_is_left_alone(stand_in):
+    class LayerNorm:
+        def __call__(self, x): ...
+
+    class Transition:
+        def __call__(self, act, mask, is_training=True): ...
+
+    common = stand_in(f"{COLABDESIGN}.common_modules", LayerNorm=LayerNorm)
+    stand_in(f"{COLABDESIGN}.modules", Transition=Transition)
+    with pytest.raises(voltur.Unsupported, match=r"Transition.__call__\(self, act, mask\)"):
+        voltur.colabdesign.install()
+    assert common.LayerNorm is LayerNorm
+
+
+@pytest.fixture
+def colabfold(stand_in):
+    """Records the command line that its batch command sees, and the model's selector then."""
+    runs = []
+    stand_in("colabfold.batch", main=lambda: runs.append((sys.argv, modules.fused_ops.attention)))
+    models = stand_in(
+        "colabfold.alphafold.models", load_models_and_params=lambda use_fast_kernels: None
+    )
+    return SimpleNamespace(runs=runs, models=models)
+
+
+@pytest.mark.parametrize(
+    "arguments", [[], ["--help"], ["--version", "-i"], ["a b.fasta", "--", "--no-use-fast-kernels"]]
+)
+def test_colabfold_gets_every_argument_and_our_kernels(colabfold, arguments):
+    before = sys.argv, modules.fused_ops.attention
+    assert cli.main(["colabfold", *arguments]) == 0
+    command = ["voltur colabfold", "--use-fast-kernels", *arguments]
+    assert colabfold.runs == [(command, voltur.colabfold.attention)]
+    assert (sys.argv, modules.fused_ops.attention) == before
+
+
+def test_an_unknown_or_missing_colabfold_is_not_run(colabfold, monkeypatch, capsys):
+    colabfold.models.load_models_and_params = lambda use_pallas: None
+    assert cli.main(["colabfold", "in", "out"]) == 1
+    assert "does not know this version of colabfold" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "colabfold.batch", None)
+    assert cli.main(["colabfold", "in", "out"]) == 1
+    assert 'pip install "colabfold[alphafold]' in capsys.readouterr().err
+    assert not colabfold.runs
