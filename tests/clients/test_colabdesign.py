@@ -168,7 +168,7 @@ def design_parameters(multimer):
     jax.eval_shape(model._model["fn"], model._params, None, inputs, KEY)
     parameters = random_parameters(shapes[0])
     for module, arrays in parameters.items():
-        # Design masks the whole extra MSA, so this bias is divided by 1e-3 and would drown the rest.
+        # Design masks the whole extra MSA, so this bias, over 1e-3, would drown the rest.
         if module.endswith("extra_msa_stack/outer_product_mean"):
             arrays["output_b"] *= 0.01
     return parameters
