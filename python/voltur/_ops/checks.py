@@ -57,10 +57,15 @@ def row_mask(name: str, value: Any, shape: Sequence[int]) -> jax.Array | None:
     return mask if mask.dtype == jnp.bool_ else floating(name, mask)
 
 
-def epsilon(value: Any) -> float:
-    eps = number("eps", value)
+def widened(dtype: Any) -> Any:
+    """The dtype of sums. Unlike promote_types, this works where promotion is strict."""
+    return jnp.float64 if dtype == jnp.float64 else jnp.float32
+
+
+def epsilon(value: Any, name: str = "eps") -> float:
+    eps = number(name, value)
     if eps < 0:
-        raise ValueError(f"eps is {eps}; expected a number that is not negative")
+        raise ValueError(f"{name} is {eps}; expected a number that is not negative")
     return eps
 
 

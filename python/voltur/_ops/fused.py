@@ -26,7 +26,7 @@ def fold(scale: Maybe, offset: Maybe, weights: Maybe, bias: Maybe = None) -> Arr
     """The wide layer that does to a normalised row what the norm's parameters and this one do."""
     if weights is None:
         return None, None
-    wide = jnp.promote_types(weights.dtype, jnp.float32)
+    wide = checks.widened(weights.dtype)
     weights = weights.astype(wide)
     bias = jnp.zeros(weights.shape[1:], wide) if bias is None else bias.astype(wide)
     if offset is not None:
@@ -190,7 +190,7 @@ def trimul_epilogue_ln(
     x, norm = s.normalised(x, in_scale, in_offset)
     x_cm = s.fitted("x_cm", checks.floating("x_cm", x_cm), "inner ...")
     if x_cm.dtype != x.dtype:
-        x_cm = x_cm.astype(jnp.promote_types(x_cm.dtype, jnp.float32))
+        x_cm = x_cm.astype(checks.widened(x_cm.dtype))
     width = "depth" if add_input else "width"
     center = s.optional("scale", scale, "inner"), s.optional("offset", offset, "inner")
     return _run(
@@ -237,7 +237,7 @@ def opm_update(
     s = Shapes()
     lhs, t = s.first("lhs", lhs, "rows depth"), s.weights("t", t, "depth columns width")
     norm = s.fitted("norm", checks.floating("norm", norm), "rows columns")
-    factors = 1 / (checks.epsilon(eps) + norm.astype(jnp.promote_types(lhs.dtype, jnp.float32)))
+    factors = 1 / (checks.epsilon(eps) + norm.astype(checks.widened(lhs.dtype)))
     kept = _kept(keep, norm.shape)
     return _run(
         *(OuterUpdate(), implementation, lhs, t, s.optional("bias", bias, "width")),
@@ -259,7 +259,7 @@ def opm_outer(left: Array, right: Array, w: Array, *, implementation: str | None
     s.sizes["C*E"] = inner * other
     w = s.weights("w", w, "C*E F").reshape(inner, other, s.sizes["F"])
     # The mean stays within float16 where the sum may not.
-    wide, rows = jnp.promote_types(left.dtype, jnp.float32), max(rows, 1)
+    wide, rows = checks.widened(left.dtype), max(rows, 1)
     lhs, t = reassociated(left, right, w, implementation)
     norm = jnp.full((count, columns), rows, wide)
     mean = opm_update(lhs, t, None, norm, eps=0, implementation=implementation)

@@ -79,7 +79,8 @@ class PackedAttention:
         packed = operands[0]
         if self.column and packed.size // len(packed) > _plan.MAX_AXIS:
             raise ValueError(f"a row of the projection has more than {_plan.MAX_AXIS} elements")
-        return self._attention(self.column).plan(self._unpacked(operands), sm, backward)
+        x = dataclasses.replace(self, trim=False)._unpacked(operands)  # lengths change no launch
+        return self._attention(self.column).plan(x, sm, backward)
 
     def forward(self, library: Library, operands: Arrays) -> Arrays:
         packed, _, _, bias = operands
