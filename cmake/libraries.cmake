@@ -6,11 +6,12 @@ endif()
 
 set(ffi ${PROJECT_SOURCE_DIR}/ffi)
 set(handler_sources ${ffi}/exports.cc ${ffi}/handler.cc ${ffi}/attention.cc ${ffi}/norm.cc
-                    ${ffi}/panel.cc ${ffi}/projection.cc)
+                    ${ffi}/mhc.cc ${ffi}/panel.cc ${ffi}/projection.cc ${ffi}/single_product.cc)
 set(kernels attention/by_keys attention/by_queries attention/narrow attention/wide attention/small
             attention/bias_gradient attention/rescale common/device norm/forward norm/backward
             panel/linear panel/transition panel/triangle_output
-            projection/gated projection/gated_backward projection/update)
+            projection/gated projection/gated_backward projection/morpho projection/update
+            mhc/gates mhc/mix mhc/projection mhc/projection_backward)
 set(warnings -Wall -Wextra -Wno-unknown-pragmas)
 
 # A library works on the jax whose headers it was built with and on all later ones, so the build

@@ -1,4 +1,4 @@
-// The handlers of the gated projection and of the outer product mean's update.
+// The gated projection's handlers.
 #include "cuda/projection/projection.h"
 
 #include "cuda/common/device.h"
@@ -104,45 +104,6 @@ void gated_dual_proj_backward(const Call& call) {
        common.per_matrix(kCommonOperands + 1, "gradient scales"), gradients.data<Half>(),
        sums.data<float>(), static_cast<int>(sums.size(1))},
       call.stream);
-}
-
-// Operands: x [group, rows, depth], w [group, depth, spans, width], float32 biases [group, spans,
-// width] and factors [group, spans, rows], a residual like the output [group, rows, spans, width],
-// and, if x and w are rescaled bfloat16, the units of x's rows and of w.
-void outer_update(const Call& call) {
-  call.expect_counts(7, 1);
-  const Buffer output = call.result(0, "output", 4, kHalfDtypes).required();
-  const Dtype dtype = output.dtype(), element = tensor_dtype(dtype);
-  const int64_t groups = output.size(0), rows = output.size(1), spans = output.size(2);
-  const int64_t width =
-      plan::round_up(output.size(3), plan::update_tiles(kLibraryArchitecture).channels());
-  const Buffer x = call.operand(0, "x", 3, {element}).required();
-  const int64_t depth = x.size(2);
-  const auto plan = plan::plan_update(kLibraryArchitecture, groups, rows, depth, spans * width);
-  const Axis group = or_one(groups);
-  const auto floats = [&](size_t index, const char* name, std::initializer_list<Axis> shape) {
-    return call.operand(index, name, shape.size(), {Dtype::kFloat32}).expect(shape);
-  };
-  const Buffer weight_unit = floats(6, "weight unit", {group, {1}});
-  require(weight_unit.present() == (element != dtype), "units must come with rescaled arrays");
-  const Buffer weights = call.operand(1, "w", 4, {element}).required();
-  const Buffer residual = call.operand(4, "residual", 4, {dtype});
-  launch_update(plan,
-                {{x.expect({group, {rows}, {depth}}).grouped<const Half>(),
-                  {weights.expect({group, {depth}, {spans}, {width}}).grouped<const Half>()},
-                  {floats(2, "biases", {group, {spans}, {width}}).grouped_any()},
-                  floats(3, "factors", {group, {spans}, {rows}}).grouped_any(),
-                  floats(5, "row units", {group, {rows}}).grouped<const float>(),
-                  weight_unit.grouped<const float>(),
-                  static_cast<int>(rows),
-                  static_cast<int>(depth),
-                  static_cast<int>(spans * width),
-                  plan.row_blocks,
-                  static_cast<int>(width)},
-                 residual.expect({group, {rows}, {spans}, {width}}).grouped<const Half>(),
-                 output.expect({{groups}, {rows}, {spans}, {width}}).data<Half>(),
-                 dtype},
-                call.stream);
 }
 
 }  // namespace voltur

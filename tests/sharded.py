@@ -21,8 +21,8 @@ from support import (
 )
 from voltur import _loader
 from voltur._tools import oracle
-from voltur._tools.alphafold_samples import Draw
 from voltur._tools.comparison import Sample, shares_of_tolerance
+from voltur._tools.draw import Draw
 
 ATTENTION = "dot_product_attention"
 BY_HEAD = P("data", None, "model")
@@ -98,17 +98,30 @@ def test_sharded_jit(host, rng, mesh, op, axes):
     assert_gradients_close(actual, squares_gradients(op, *args))
 
 
-@pytest.mark.parametrize("op", ["triangle_attention", "triangle_multiplication"])
-def test_a_batch_of_triangle_modules(host, mesh, op):
-    first, second = (getattr(Draw("bfloat16", seed), op)(12, 16, 8) for seed in range(2))
-    sample = Sample(
-        op, tuple(map(np.stack, zip(first.args, second.args, strict=True))), first.options
-    )
+def batch_of(op):
+    if op.startswith("triangle"):
+        first, second = (getattr(Draw("bfloat16", seed), op)(12, 16, 8) for seed in range(2))
+        args = tuple(map(np.stack, zip(first.args, second.args, strict=True)))
+        return Sample(op, args, first.options)
+    return getattr(Draw("bfloat16"), op)(*((20, 16, 2, 8) if "morpho" in op else (6, 4, 16)))
+
+
+@pytest.mark.parametrize(
+    "op", ["triangle_attention", "triangle_multiplication", "morpho_attention", "pre", "post"]
+)
+def test_a_sharded_batch(host, mesh, op):
+    sample = batch_of(op)
     result, cotangent, gradients = sample.expected()
-    specs = [P("data") if name in ("x", "mask") else P() for name in sample.arrays]
+    specs = [
+        P("data") if re.fullmatch("x|mask|residual|.*_mix", name) else P() for name in sample.arrays
+    ]
     arrays = dict(zip(sample.arrays, place(mesh, sample.arrays.values(), specs), strict=True))
-    program = sample.program(None if isinstance(host, Unnamed) else host.name, ["x", "wo", "scale"])
-    actual = run_locally(host, program, arrays, *place(mesh, [cotangent], [P("data")]))
+    program = sample.program(
+        None if isinstance(host, Unnamed) else host.name, sample.differentiable
+    )
+    actual = run_locally(
+        host, program, arrays, jax.device_put(cotangent, NamedSharding(mesh, P("data")))
+    )
     assert all(share <= 1 for share in shares_of_tolerance(actual, result, gradients).values())
 
 

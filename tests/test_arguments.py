@@ -7,8 +7,8 @@ import pytest
 import voltur
 from inputs import OPS, operands
 from voltur import _loader
-from voltur._tools.alphafold_samples import Draw
-from voltur._tools.comparison import Sample
+from voltur._tools.comparison import Sample, function_of
+from voltur._tools.draw import Draw
 
 
 def half(*shape):
@@ -31,8 +31,44 @@ VALID = {
     },
     "triangle_attention": {"x": half(3, 3, 8), "wb": half(8, 2), "wo": half(2, 4, 6)}
     | dict.fromkeys(("wq", "wk", "wv"), half(8, 2, 4)),
+    "morpho_attention": {
+        "x": half(3, 8),
+        "w_phi": W,
+        "w_v": half(8, 8),
+        "num_heads": 2,
+        "cube_m": 3,
+    }
+    | dict.fromkeys(("gate_q", "gate_k"), half(2, 3)),
+    "pre": {"residual": half(5, 2, 3), "fn": W, "scale": half(3), "base": half(8)},
+    "post": {
+        "x": half(5, 3),
+        "residual": half(5, 2, 3),
+        "post_mix": half(5, 2, 1),
+        "comb_mix": half(5, 2, 2),
+    },
 }
 BAD = {
+    "morpho_attention": [
+        ({"num_heads": 3}, ValueError, "num_heads is 3; expected a divisor"),
+        ({"cube_m": 4}, ValueError, r"w_phi has shape \(8, 6\).*cube_m = 8"),
+        ({"cube_m": 3.0}, TypeError, "cube_m is 3.0"),
+        ({"gate_k": half(6)}, ValueError, "gate_k has shape"),
+        ({"w_v": W}, ValueError, "w_v has shape"),
+    ],
+    "pre": [
+        ({"residual": half(6)}, ValueError, r"residual has shape \(6,\)"),
+        ({"fn": W.T}, ValueError, r"fn has shape \(6, 8\); expected \[mixes = 8, n\*width = 6"),
+        ({"scale": half(8)}, ValueError, "scale has shape .*parts = 3"),
+        ({"norm_weight": half(3)}, ValueError, "norm_weight has shape"),
+        ({"sinkhorn_repeat": 0}, ValueError, "sinkhorn_repeat is 0"),
+        ({"norm_eps": -1}, ValueError, "norm_eps is -1"),
+    ],
+    "post": [
+        ({"x": half(4, 3)}, ValueError, r"x has shape \(4, 3\)"),
+        ({"x": np.ones((5, 3), "float32")}, TypeError, "x has dtype float32; expected residual's"),
+        ({"comb_mix": half(2, 2)}, ValueError, "comb_mix has shape"),
+        ({"post_mix": half(5, 3)}, ValueError, "post_mix has shape"),
+    ],
     "transition": [
         ({"w1": half(7, 6)}, ValueError, r"w1 has shape \(7, 6\); expected \[depth = 8, inner = 6"),
         ({"activation": "swiglu"}, ValueError, "w1 has shape .*inner = 12"),
@@ -114,7 +150,7 @@ BAD = {
 )
 def test_python_refuses(implementation, op, change, error, message):
     with pytest.raises(error, match=message):
-        getattr(voltur, op)(**{"implementation": implementation, **VALID[op], **change})
+        function_of(op)(**{"implementation": implementation, **VALID[op], **change})
 
 
 def test_a_traced_scale_is_refused():
@@ -128,8 +164,9 @@ ABSENT = np.zeros(0, "float32")
 def every_operand(op, rng):
     """A bfloat16 call that leaves out none."""
     if op not in OPS:
-        sizes = (9, 16, 2, 128) if op == "opm_update" else (9, 16, 8)
-        return getattr(Draw("bfloat16"), op)(*sizes)
+        sizes = {"opm_update": (9, 16, 2, 128), "morpho_attention": (9, 16, 2, 8)}
+        usual = (9, 4, 16) if hasattr(voltur.mhc, op) else (9, 16, 8)
+        return getattr(Draw("bfloat16"), op)(*sizes.get(op, usual))
     args = [x.astype(jnp.bfloat16) if x.dtype == "float16" else x for x in operands(op, rng)]
     lengths = np.array([9, 9], "int32")
     options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths, "sinks": half(6)}
@@ -175,6 +212,10 @@ HANDLERS = {
     "ln_gated_dual_proj": "linear",
     "trimul_epilogue_ln": "triangle_output",
     "opm_update": "outer_update",
+    "morpho_attention": "morpho_projection",
+    "post": "mhc_mix mhc_mix_backward",
+    "pre": "mhc_kept mhc_gates_backward mhc_projection_backward",
+    "pre_norm_fn": "mhc_projection mhc_gates",
 }
 
 
@@ -196,7 +237,11 @@ def test_handlers_check_again(host, rng, monkeypatch, op):
         attempts += [(inputs, results, target, {})] * bool(numbers)
         attempts += [(wrong, results) for wrong in damaged(inputs)]
         # A longer first axis is only more groups, which share the operands.
-        attempts += [(inputs, wrong) for wrong in damaged(results) if wrong[0].shape[:1] != (102,)]
+        attempts += [
+            (inputs, wrong)
+            for wrong in damaged(results)
+            if {len(y) for y in wrong if y.size} != {102}
+        ]
         for attempt in attempts:
             with pytest.raises((ValueError, RuntimeError), match=r"voltur \w+: "):
                 call(*attempt)

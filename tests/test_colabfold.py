@@ -15,8 +15,8 @@ from alphafold.model import modules
 from support import assert_close, normal, python
 from voltur import _loader, colabfold
 from voltur._tools import oracle
-from voltur._tools.alphafold_samples import Draw
 from voltur._tools.comparison import Sample
+from voltur._tools.draw import Draw
 from voltur._tools.evoformer import Evoformer
 
 ON = {"use_pallas": True, "kernel_backend": "cuda_legacy", "compute_capability": 75}

@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 
 from support import ROOT
@@ -12,6 +13,20 @@ def test_a_transformer_trains_as_on_xla(kernels, capsys):
         float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[1:-1]
     )
     assert last < 0.7 * first
+
+
+def check_digits(kernels, capsys, steps, accuracy):
+    example = runpy.run_path(ROOT / "examples/train_digits.py")
+    assert example["main"](["--implementation", kernels.name, "--steps", str(steps)]) == 0
+    assert float(re.search(r"voltur ([\d.]+\d)", capsys.readouterr().out)[1]) > accuracy
+
+
+def test_digits_are_learnt_as_on_xla(gpu, capsys):
+    check_digits(gpu, capsys, 400, 0.95)
+
+
+def test_digits_in_a_few_steps(host, capsys):
+    check_digits(host, capsys, 40, 0.8)
 
 
 def test_the_notebook_runs_commands_that_exist():

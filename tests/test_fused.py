@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import assert_close, skip_unless_memory
 from voltur._tools import oracle
-from voltur._tools.alphafold_samples import Draw
+from voltur._tools.draw import Draw
 
 # Those whose widths are no multiples of 8, or too large, take norms and products in turn.
 CASES = [

@@ -30,9 +30,14 @@ def test_no_kernel_spills(sm, code):
 
 @pytest.mark.parametrize(("sm", "shape"), [(70, "884"), (75, "1688"), (80, "16816")])
 def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
-    for kernel in named(sm, "::(?!norm|rescale|small)[a-z_]+_kernel"):
+    for kernel in named(
+        sm,
+        "::(attention|bias_gradient|gated.*|linear|transition|triangle_output|single_product|.*projection)_kernel",
+    ):
         assert kernel.count(rf"HMMA\.{shape}\.F32") > 0, kernel.name
         assert kernel.count(r"HMMA\.\d+\.F16") == 0, kernel.name
+        if "mhc_projection_kernel" in kernel.name and "false>" in kernel.name:
+            continue  # for rows that are not whole chunks
         assert kernel.count(r"(LDG\.E|LDGSTS).*\.128") > 0, kernel.name
 
 
@@ -59,7 +64,7 @@ def test_every_plan_fits_its_card(sm, limit):
     for depth, gated in itertools.product((64, 128, 256), (False, True)):
         launches.append(_plan.linear(sm, 99, depth, 32, gated).launch)
         launches += [_plan.transition(sm, 99, depth, width, gated).launch for width in (64, 256)]
-    launches += [_plan.triangle_output(sm, 99, 128, 128, 128).launch, _plan.update(sm, 9, 9, 128)]
+    launches += [_plan.triangle_output(sm, 99, 128, 128, 128).launch, _plan.single(sm, 9, 9, 128)]
     assert 0 < max(launch.shared_bytes for launch in launches) <= limit
 
 

@@ -6,8 +6,8 @@ import pytest
 from support import assert_close
 from voltur._ops import alphafold
 from voltur._tools import oracle
-from voltur._tools.alphafold_samples import Draw
 from voltur._tools.comparison import Sample
+from voltur._tools.draw import Draw
 
 DTYPES = ["float16", "bfloat16"]
 

@@ -1,11 +1,12 @@
 """The oracle's gradients are the slopes of its own results."""
 
+import jax
 import numpy as np
 import pytest
 from inputs import operands
 from voltur._tools import oracle
-from voltur._tools.alphafold_samples import Draw
 from voltur._tools.comparison import Sample
+from voltur._tools.draw import Draw
 
 ATTENTION = {"is_causal": True, "logits_soft_cap": 2.0, "sinks": np.linspace(-1, 1, 6)}
 
@@ -20,6 +21,8 @@ SAMPLES = [
     Draw().transition(5, 8, 6, "swiglu"),
     Draw().triangle_attention(5, 8, 4, node="ending"),
     Draw().triangle_multiplication(5, 8, 4),
+    Draw().pre(3, 3, 8),
+    Draw().morpho_attention(5, 8, 2, 3, causal=True),
     Draw().outer_product_mean(3, 5, 8, 4),
 ]
 
@@ -35,6 +38,6 @@ def test_against_central_differences(rng, sample):
             )[0]
             for change in (step, -step)
         )
-        assert np.sum((up - down) / 2 * cotangent) == pytest.approx(
-            np.sum(gradients[name] * step), rel=1e-6
-        )
+        leaves = zip(*map(jax.tree.leaves, (up, down, cotangent)), strict=True)
+        slope = sum(np.sum((a - b) / 2 * weight) for a, b, weight in leaves)
+        assert slope == pytest.approx(np.sum(gradients[name] * step), rel=1e-6)

@@ -6,8 +6,8 @@
 
 #include "plan/bias_gradient.h"
 #include "plan/convention.h"
+#include "plan/mhc.h"
 #include "plan/norm.h"
-#include "plan/panel.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -66,9 +66,9 @@ NB_MODULE(_plan, m) {
   m.def("gated_partial_sums", [=](int sm, int64_t rows, int64_t depth, int64_t channels) {
     return gated(sm, rows, depth, channels, true).row_blocks;
   });
-  m.def("update_span", [](int sm) { return update_tiles(Architecture{sm}).channels(); });
-  m.def("update", [](int sm, int64_t rows, int64_t depth, int64_t channels) {
-    return plan_update(Architecture{sm}, 1, rows, depth, channels).launch;
+  m.def("single_span", [](int sm) { return single_tiles(Architecture{sm}).channels(); });
+  m.def("single", [](int sm, int64_t rows, int64_t depth, int64_t channels) {
+    return plan_single(Architecture{sm}, 1, rows, depth, channels).launch;
   });
 
   m.attr("SLAB") = kSlab;
@@ -89,5 +89,22 @@ NB_MODULE(_plan, m) {
   });
   m.def("triangle_output", [](int sm, int64_t rows, int64_t product, int64_t depth, int64_t width) {
     return plan_triangle_output(Architecture{sm}, 1, rows, product, depth, width);
+  });
+
+  m.attr("MAX_STREAMS") = kMaxStreams;
+  m.attr("MAX_SINKHORN_REPEAT") = kMaxSinkhornRepeat;
+  m.attr("PASS_MIXES") = kPassMixes;
+  m.def("check_streams", check_streams);
+  m.def("keeps_tokens", [](int sm, int64_t streams, int64_t width, int64_t mixes, int bytes) {
+    return keeps_tokens(Architecture{sm}, streams, width, mixes, bytes);
+  });
+  m.def("mhc_splits", [](int sm, int64_t tokens, int64_t depth, int64_t mixes, int bytes) {
+    return plan_mhc_projection(Architecture{sm}, 1, tokens, depth, mixes, bytes).splits;
+  });
+  nb::class_<MhcBackwardPlan>(m, "MhcBackward")
+      .def_ro("mixes", &MhcBackwardPlan::mixes)
+      .def_ro("splits", &MhcBackwardPlan::splits);
+  m.def("mhc_backward", [](int64_t tokens, int64_t streams, int64_t width, int64_t mixes) {
+    return plan_mhc_backward(1, tokens, streams, width, mixes);
   });
 }

@@ -64,8 +64,8 @@ constexpr ProjectionTiles gated_tiles(Architecture architecture, bool stationary
   return {true, 2, 64, 16, 1, 4, 1, 3, padding};
 }
 
-// For the outer product mean's update.
-constexpr ProjectionTiles update_tiles(Architecture architecture) {
+// For a product with one weight matrix.
+constexpr ProjectionTiles single_tiles(Architecture architecture) {
   const int resident_blocks = architecture == Architecture::kSm80 ? 2 : 1;
   return {false, 1, 64, 32, 2, 4, 1, resident_blocks, row_padding(architecture)};
 }
@@ -104,9 +104,9 @@ inline ProjectionPlan plan_gated(Architecture architecture, bool backward, int m
                       multiprocessors, groups, rows, depth, channels);
 }
 
-inline ProjectionPlan plan_update(Architecture architecture, int64_t groups, int64_t rows,
+inline ProjectionPlan plan_single(Architecture architecture, int64_t groups, int64_t rows,
                                   int64_t depth, int64_t channels) {
-  return plan_product(update_tiles(architecture), 1, groups, rows, depth, channels);
+  return plan_product(single_tiles(architecture), 1, groups, rows, depth, channels);
 }
 
 }  // namespace voltur::plan

@@ -1,11 +1,12 @@
 """Fast fused JAX kernels for V100 and T4 GPUs."""
 
-from voltur import alphafold3, colabdesign, colabfold
+from voltur import alphafold3, colabdesign, colabfold, mhc
 from voltur._devices import compute_capability, shared_memory_limit
 from voltur._dispatch import available, library_path, register_ffi_targets
 from voltur._errors import Unsupported
 from voltur._ops.alphafold import transition, triangle_attention, triangle_multiplication
 from voltur._ops.attention import dot_product_attention
+from voltur._ops.morpho import morpho_attention
 from voltur._ops.norm import layer_norm, rms_norm
 from voltur._ops.projection import gated_dual_proj
 from voltur._plan import VERSION as __version__
@@ -22,6 +23,8 @@ __all__ = [
     "gated_dual_proj",
     "layer_norm",
     "library_path",
+    "mhc",
+    "morpho_attention",
     "register_ffi_targets",
     "rms_norm",
     "shared_memory_limit",

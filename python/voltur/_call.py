@@ -53,7 +53,7 @@ class Op(Protocol):
 
 
 @contextlib.contextmanager
-def _usual_promotion() -> Iterator[None]:
+def usual_promotion() -> Iterator[None]:
     """The ops broadcast and widen on purpose, whatever the caller forbids in its own code."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
@@ -79,7 +79,7 @@ def run(op: Op, implementation: str | None, operands: Arrays) -> Arrays:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _reference(op: Op, operands: Arrays) -> Arrays:
-    with _usual_promotion():
+    with usual_promotion():
         return op.reference(operands)
 
 
@@ -97,7 +97,7 @@ class _Route:
         arrays: Arrays,
     ) -> Arrays:
         def wrap(function: Function) -> Function:
-            local = _batching.per_group(_usual_promotion()(function))
+            local = _batching.per_group(usual_promotion()(function))
             return _batching.grouped(_sharding.partitioned(local, *axes, self.library))
 
         arrays = _guards.first_order_only(self.op.name, arrays)

@@ -75,8 +75,8 @@ class ProductBlock {
     group_ = index;
 #pragma unroll
     for (int m = 0; m < (kRescaled ? kMatrices : 0); ++m) {
-      units_[m] =
-          global_load<float>(args.matrix_units.data + group_ * args.matrix_units.group_stride + m);
+      units_[m] = global_load<float>(args.matrix_units.data +
+                                     group_ * args.matrix_units.group_stride + span() + m);
     }
     // The loops have a barrier between this and start().
     const int channel = std::min<int>(channel_ + thread_index(), args.channels - 1);
@@ -116,8 +116,7 @@ class ProductBlock {
     const Grouped<const float*>& units = args_.row_units;
     row += thread_index();
     if (thread_index() >= kRows || row >= args_.rows) return {};
-    const int64_t span = kMatrices == 1 ? channel_ / args_.factor_span : 0;
-    return {fetch_any(factors.data, group_ * factors.group_stride + span * args_.rows + row),
+    return {fetch_any(factors.data, group_ * factors.group_stride + span() * args_.rows + row),
             kRescaled && !kRescalesRows && units.data != nullptr
                 ? global_load<float>(units.data + group_ * units.group_stride + row)
                 : 1};
@@ -249,6 +248,8 @@ class ProductBlock {
   }
 
  private:
+  VOLTUR_DEVICE int64_t span() const { return kMatrices == 1 ? channel_ / args_.span : 0; }
+
   // Calls visit(row patch, channel patch, slot, its row in the patch, its channel in the block's
   // tile if that patch were the warp's first).
   template <class Visit>

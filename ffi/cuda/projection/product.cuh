@@ -145,4 +145,28 @@ VOLTUR_DEVICE void run_product(const Block& block, Epilogue& epilogue) {
   }
 }
 
+template <class StoredType>
+struct PlannedSingle {
+  static constexpr plan::ProjectionTiles kTiles = plan::single_tiles(kArchitecture);
+  using Stored = StoredType;
+};
+
+template <template <class> class Epilogue, class Config, class Arguments>
+VOLTUR_KERNEL(Config::kTiles.threads(), Config::kTiles.resident_blocks)
+single_product_kernel(const Arguments args) {
+  using Block = ProductBlock<Config, false>;
+  const Block block(args.product);
+  Epilogue<Block> epilogue{block, args};
+  run_product<Config>(block, epilogue);
+}
+
+// A product with one weight matrix.
+template <template <class> class Epilogue, class Arguments>
+void launch_single(const plan::ProjectionPlan& plan, const Arguments& args, Stream stream) {
+  launch(args.dtype == Dtype::kFloat16
+             ? single_product_kernel<Epilogue, PlannedSingle<Half>, Arguments>
+             : single_product_kernel<Epilogue, PlannedSingle<BFloat>, Arguments>,
+         plan.launch, stream, args);
+}
+
 }  // namespace voltur

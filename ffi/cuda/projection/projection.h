@@ -15,8 +15,9 @@ struct ProductArguments {
   Grouped<const float*> row_units, matrix_units;
   int rows, depth, channels;
   int row_blocks;  // see plan::ProjectionPlan
-  // With one matrix, the row factors are [channels / this, rows]. It is whole tiles of channels.
-  int factor_span = 0;
+  // With one matrix, each span of this many channels, whole tiles, has its own row factors and
+  // unit.
+  int span = 0;
 };
 
 // The channels are cut into one or two parts of equal width, each an array of its own.
@@ -55,6 +56,16 @@ struct UpdateArguments {
   Dtype dtype;
 };
 
+// The weights are w_phi and then w_v, each padded to whole tiles.
+struct MorphoArguments {
+  ProductArguments product;
+  Grouped<const float*> gates;
+  Half *queries, *keys, *values;
+  int cube_width, value_width;
+  Dtype dtype;
+};
+
+void launch_morpho(const plan::ProjectionPlan&, const MorphoArguments&, Stream);
 void launch_update(const plan::ProjectionPlan&, const UpdateArguments&, Stream);
 void launch_gated(const plan::ProjectionPlan&, bool channel_major, const GatedForwardArguments&,
                   Stream);

@@ -4,12 +4,6 @@
 
 namespace voltur {
 
-template <class StoredType>
-struct PlannedUpdate {
-  static constexpr plan::ProjectionTiles kTiles = plan::update_tiles(kArchitecture);
-  using Stored = StoredType;
-};
-
 template <class Block>
 struct UpdateEpilogue {
   const Block& block;
@@ -38,19 +32,8 @@ struct UpdateEpilogue {
   }
 };
 
-template <class Config>
-VOLTUR_KERNEL(Config::kTiles.threads(), Config::kTiles.resident_blocks)
-update_kernel(const UpdateArguments args) {
-  using Block = ProductBlock<Config, false>;
-  const Block block(args.product);
-  UpdateEpilogue<Block> epilogue{block, args};
-  run_product<Config>(block, epilogue);
-}
-
 void launch_update(const plan::ProjectionPlan& plan, const UpdateArguments& args, Stream stream) {
-  launch(args.dtype == Dtype::kFloat16 ? update_kernel<PlannedUpdate<Half>>
-                                       : update_kernel<PlannedUpdate<BFloat>>,
-         plan.launch, stream, args);
+  launch_single<UpdateEpilogue>(plan, args, stream);
 }
 
 }  // namespace voltur

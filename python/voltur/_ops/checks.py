@@ -1,6 +1,7 @@
 """Argument checks that the ops share. Each names the argument, what came and what was expected."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,6 +56,16 @@ def row_mask(name: str, value: Any, shape: Sequence[int]) -> jax.Array | None:
     if jnp.issubdtype(mask.dtype, jnp.integer):
         return mask.astype(jnp.float32)
     return mask if mask.dtype == jnp.bool_ else floating(name, mask)
+
+
+def count(name: str, value: Any) -> int:
+    try:
+        result = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; expected an int known at trace time") from None
+    if result < 1:
+        raise ValueError(f"{name} is {result}; expected at least 1")
+    return result
 
 
 def widened(dtype: Any) -> Any:

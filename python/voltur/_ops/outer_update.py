@@ -33,25 +33,21 @@ class OuterUpdate(Composite):
 
     def launch(self, operands: Arrays, sm: int) -> _plan.Launch:
         x, w = operands[:2]
-        return _plan.update(sm, len(x), len(w), w.size // len(w))
+        return _plan.single(sm, len(x), len(w), w.size // len(w))
 
     def fused(self, library: Library, operands: Arrays) -> Arrays:
         x, w, bias, factors, residual = operands
         dtype, width = x.dtype, w.shape[2]
         w, bias, residual = jax.tree.map(
-            lambda y: checks.pad_to_multiple(y, -1, _plan.update_span(library.sm)),
+            lambda y: checks.pad_to_multiple(y, -1, _plan.single_span(library.sm)),
             (w, bias, residual),
         )
         if bias is not None:
             bias = jnp.tile(bias.astype(jnp.float32), (w.shape[1], 1))
-        units: Arrays = (None, None)
-        if rescale.is_needed(x, library):
-            (x, row_units), (w, unit) = rescale.to_halves(x, axis=1), rescale.to_halves(w)
-            units = (row_units, unit[None])
         (output,) = call_handler(
             library,
             "outer_update",
-            (x, w, bias, factors.T, residual, *units),
+            (*rescale.in_spans(library, x, w), bias, factors.T, residual),
             (((len(x), *w.shape[1:]), dtype),),
         )
         return (output[..., :width],)

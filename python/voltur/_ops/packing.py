@@ -42,15 +42,22 @@ def packed(library: Library, x: jax.Array, whole: Layer, channel_major: bool = F
     """The weights and the terms of a layer of whole strips that is to multiply x."""
     weights, *terms = whole
     weights = checks.pad_to_multiple(weights, 0, _plan.SLAB)
-    slabs, strips = len(weights) // _plan.SLAB, weights.shape[1] // _plan.STRIP
     if rescale.is_needed(x, library):
         weights, units = rescale.to_halves(weights, axis=0)
         terms.append(units)
     else:
         weights = weights.astype(x.dtype)
+    return in_patches(library, weights, _plan.STRIP, channel_major), jnp.stack(terms)
+
+
+def in_patches(
+    library: Library, weights: jax.Array, strip: int, channel_major: bool = False
+) -> jax.Array:
+    """[strips, slabs, a slab of a strip], from whole slabs and strips."""
+    slabs, strips = len(weights) // _plan.SLAB, weights.shape[1] // strip
     digits = [(1, 2, 3, 6, 7)[i] for i in _plan.patch_order(library.sm, channel_major)]
-    weights = weights.reshape(-1, 2, 4, 2, strips, 2, 2, 8).transpose(4, 0, 5, *digits)
-    return weights.reshape(strips, slabs, -1), jnp.stack(terms)
+    weights = weights.reshape(-1, 2, 4, 2, strips, strip // PATCH, 2, 8).transpose(4, 0, 5, *digits)
+    return weights.reshape(strips, slabs, -1)
 
 
 def call_panel(

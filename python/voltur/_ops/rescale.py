@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from voltur import _plan
+from voltur._batching import Arrays
 from voltur._loader import Library
 
 
@@ -12,7 +13,7 @@ def is_needed(x: jax.Array, library: Library) -> bool:
     return x.dtype == jnp.bfloat16 and not _plan.has_bfloat16(library.sm)
 
 
-def peak(x: jax.Array, axis: int | None = None) -> jax.Array:
+def peak(x: jax.Array, axis: int | tuple[int, ...] | None = None) -> jax.Array:
     """The largest finite magnitude."""
     size = jnp.abs(x.astype(jnp.float32))
     return jnp.where(size < jnp.inf, size, 0).max(axis)
@@ -24,8 +25,18 @@ def unit(bound: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type((bits & 0x7F800000) - (14 << 23), jnp.float32)
 
 
-def to_halves(x: jax.Array, axis: int | None = None) -> tuple[jax.Array, jax.Array]:
+def to_halves(
+    x: jax.Array, axis: int | tuple[int, ...] | None = None
+) -> tuple[jax.Array, jax.Array]:
     """The float16 and its unit, which the numbers along `axis` share; by default all do."""
     units = unit(peak(x, axis))
     factors = 1 / (units if axis is None else jnp.expand_dims(units, axis))
     return (x * factors).astype(jnp.float16), units
+
+
+def in_spans(library: Library, x: jax.Array, weights: jax.Array) -> Arrays:
+    """The first operands of a product with one matrix; see ffi/single_product.cc."""
+    if not is_needed(x, library):
+        return x, weights, None, None
+    (x, row_units), (weights, units) = to_halves(x, 1), to_halves(weights, (0, 2))
+    return x, weights, row_units, units

@@ -42,6 +42,11 @@ class Shapes:
         """Of any floating-point dtype."""
         return None if value is None else self.fitted(name, checks.floating(name, value), axes)
 
+    def wide(self, name: str, value: Any, axes: str) -> jax.Array:
+        """The same, required, in the dtype of sums."""
+        x = self.fitted(name, checks.floating(name, value), axes)
+        return x.astype(checks.widened(self._first[1].dtype))
+
     def normalised(
         self, x: Any, scale: Any, offset: Any, axes: str = "... depth"
     ) -> tuple[jax.Array, tuple[jax.Array | None, jax.Array | None]]:

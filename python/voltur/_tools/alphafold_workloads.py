@@ -8,7 +8,7 @@ import jax
 
 import voltur
 from voltur._tools import oracle
-from voltur._tools.alphafold_samples import Draw
+from voltur._tools.draw import Draw
 from voltur._tools.problem import Call, Problem
 
 

@@ -16,7 +16,7 @@ from voltur._tools import oracle
 
 def function_of(op: str) -> Callable[..., Any]:
     """A public op, or a piece of one."""
-    home = next(home for home in (voltur, fused, alphafold) if hasattr(home, op))
+    home = next(home for home in (voltur, voltur.mhc, fused, alphafold) if hasattr(home, op))
     function: Callable[..., Any] = getattr(home, op)
     return function
 
@@ -77,12 +77,15 @@ class Sample:
 def shares_of_tolerance(actual: Any, result: Any, gradients: dict[str, Any]) -> dict[str, float]:
     """The error of each array from `Sample.program`, where 1 is the most that is allowed.
 
-    A float32 parameter's gradient is held to the tolerance of the op's dtype.
+    A float32 parameter's gradient is held to the tolerance of the first result.
     """
     outputs = jax.tree.leaves(actual[0])
     limit = oracle.TOLERANCE[outputs[0].dtype.name]
     pairs = enumerate(zip(outputs, jax.tree.leaves(result), strict=True))
-    shares = {f"result {i}": oracle.relative_error(*pair) / limit for i, pair in pairs}
+    shares = {
+        f"result {i}": oracle.relative_error(y, expected) / oracle.TOLERANCE[y.dtype.name]
+        for i, (y, expected) in pairs
+    }
     for name, gradient in actual[1].items():
         allowed = oracle.GRADIENT_SLACK * max(limit, oracle.TOLERANCE[gradient.dtype.name])
         shares[name] = oracle.relative_error(gradient, gradients[name]) / allowed

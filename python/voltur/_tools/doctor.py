@@ -111,14 +111,17 @@ def _route(sample: Sample, dtype: str) -> list[str]:
 
 def _routes() -> str:
     by_op = {
-        sample.op: sample for sample in reversed(samples().values()) if hasattr(voltur, sample.op)
+        sample.op: sample
+        for sample in reversed(samples().values())
+        if sample.op != "outer_product_mean"
     }
     rows = []
     for op, sample in sorted(by_op.items()):
         dtypes: dict[tuple[str, ...], list[str]] = {}
         for dtype in checks.KERNEL_FLOATS:
             dtypes.setdefault(tuple(_route(sample, dtype)), []).append(dtype)
-        rows += [[op, ", ".join(names), *route] for route, names in dtypes.items()]
+        label = op if hasattr(voltur, op) else f"mhc.{op}"
+        rows += [[label, ", ".join(names), *route] for route, names in dtypes.items()]
     return terminal.table(["Op", "Dtypes", "Runs on", "Why"], rows)
 
 

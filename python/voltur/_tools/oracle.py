@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from voltur._tools import oracle_alphafold
+from voltur._tools import oracle_alphafold, oracle_mhc
 from voltur._tools.tape import Pullback, Wide, differentiated, sum_like, wide
 
 # Relative L2 error against the oracle on the same rounded inputs.
@@ -181,7 +181,10 @@ _OPS: dict[str, Callable[..., tuple[Any, Pullback]]] = {
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "gated_dual_proj": _gated_dual_proj,
-    **{formula.__name__: differentiated(formula) for formula in oracle_alphafold.FORMULAS},
+    **{
+        formula.__name__: differentiated(formula)
+        for formula in (*oracle_alphafold.FORMULAS, *oracle_mhc.FORMULAS)
+    },
 }
 
 

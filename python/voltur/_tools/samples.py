@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from voltur._tools.alphafold_samples import Draw
 from voltur._tools.comparison import Sample
+from voltur._tools.draw import Draw
 
 
 def samples() -> dict[str, Sample]:
@@ -78,5 +78,13 @@ def samples() -> dict[str, Sample]:
             f"triangle multiplication, {dtype}": draw.triangle_multiplication(13, 128, 64),
             f"triangle attention, {dtype}": draw.triangle_attention(13, 256, 32, node="ending"),
             f"outer product mean, {dtype}": draw.outer_product_mean(3, 13, 64, 8),
+            f"morpho attention, {dtype}": draw.morpho_attention(139, 144, 2, 20, causal=True),
         }
+    for dtype, sizes in {
+        "float16": (37, 8, 37),
+        "bfloat16": (139, 4, 1024),
+        "float32": (37, 2, 72),
+    }.items():
+        draw = Draw(dtype)
+        found |= {f"mHC {op}, {dtype}": getattr(draw, op)(*sizes) for op in ("pre", "post", "head")}
     return found

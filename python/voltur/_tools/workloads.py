@@ -3,7 +3,7 @@
 import importlib
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,46 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import voltur
-from voltur._tools import alphafold_workloads, oracle
-from voltur._tools.problem import Call, Problem
-
-
-def _normal(seed: int, *shape: int, dtype: Any) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), shape, dtype)
-
-
-def _trained(function: Callable[..., Any], count: int) -> Callable[..., Any]:
-    """Gives a sum-of-squares loss, and its gradients for the first `count` arguments."""
-
-    def loss(*args: Any, **options: Any) -> Any:
-        results = jax.tree.leaves(function(*args, **options))
-        return sum(jnp.square(y.astype(jnp.float32)).sum() for y in results)
-
-    return jax.value_and_grad(loss, range(count))
-
-
-def _with_backward(problem: Problem, count: int, work: float) -> Problem:
-    """`work` is the operations of both passes over those of the forward one."""
-    problem.function = _trained(problem.function, count)
-    problem.operations *= work
-    for calls in problem.peers.values():
-        calls[:] = [(_trained(function, count), args) for function, args in calls]
-    return problem
-
-
-def _error_of(
-    op: str, pick: Callable[[Any], Any], backward: bool, *args: Any, **options: Any
-) -> Callable[[Any], float]:
-    """Of the part of the result that these arguments give, or of the first argument's gradient."""
-
-    @cache
-    def expected() -> Any:
-        result, pull_back = oracle.vjp(op, *args, **options)
-        return next(iter(pull_back(2 * result).values())) if backward else result
-
-    return lambda output: oracle.relative_error(
-        pick(output[1][0] if backward else output), expected()
-    )
+from voltur._tools import alphafold_workloads, mhc_workloads, oracle
+from voltur._tools.problem import Call, Problem, error_of, normal, with_backward
 
 
 def _colabfold(selector: str, dtype: Any, *arguments: Any) -> tuple[str, Any]:
@@ -76,8 +38,8 @@ def attention(
     dtype: str = "float16",
     backward: bool = False,
 ) -> Problem:
-    q, k, v = (_normal(seed, batch, heads, length, dim, dtype=dtype) for seed in range(3))
-    bias = _normal(3, heads, length, length, dtype=dtype) if biased else None
+    q, k, v = (normal(seed, batch, heads, length, dim, dtype=dtype) for seed in range(3))
+    bias = normal(3, heads, length, length, dtype=dtype) if biased else None
     # A tenth of the keys is hidden, at random, so that no tile is free of mask work or skipped.
     mask = jax.random.uniform(jax.random.key(4), (batch, 1, 1, length)) < 0.9
     scale, args = dim**-0.5, (q, k, v, bias, mask)
@@ -103,16 +65,16 @@ def attention(
             peers[name].append((partial(packed, sm_scale=scale, column=False), operands))
 
     sample = (q[-2:], k[-2:], v[-2:], bias, mask[-2:])
-    error = _error_of("dot_product_attention", lambda y: y[-2:], backward, *sample, layout="heads")
+    error = error_of("dot_product_attention", lambda y: y[-2:], backward, *sample, layout="heads")
     problem = Problem(ours, args, peers, 4 * q.size * length, error)
-    return _with_backward(problem, 4, 3.5) if backward else problem
+    return with_backward(problem, 4, 3.5) if backward else problem
 
 
 def causal_attention(
     batch: int, heads: int, length: int, dim: int, *, dtype: str = "float16", backward: bool = False
 ) -> Problem:
     q, k, v = args = tuple(
-        _normal(seed, batch, length, heads, dim, dtype=dtype) for seed in range(3)
+        normal(seed, batch, length, heads, dim, dtype=dtype) for seed in range(3)
     )
     theirs = partial(jax.nn.dot_product_attention, is_causal=True)
     ours = partial(voltur.dot_product_attention, is_causal=True)
@@ -124,28 +86,28 @@ def causal_attention(
 
     last = np.s_[-1, -64:, -1:]
     sample = (q[last], k[-1, :, -1:], v[-1, :, -1:], None, np.tri(length, dtype=bool)[-64:])
-    error = _error_of("dot_product_attention", lambda y: y[last], backward, *sample)
+    error = error_of("dot_product_attention", lambda y: y[last], backward, *sample)
     problem = Problem(ours, args, peers, 2 * q.size * length, error)
-    return _with_backward(problem, 3, 3.5) if backward else problem
+    return with_backward(problem, 3, 3.5) if backward else problem
 
 
 def layer_norm(rows: int, width: int, *, dtype: str = "float16") -> Problem:
-    x = _normal(0, rows, width, dtype=dtype)
-    args = (x, *_normal(1, 2, width, dtype=jnp.float32))
+    x = normal(0, rows, width, dtype=dtype)
+    args = (x, *normal(1, 2, width, dtype=jnp.float32))
     peers: dict[str, list[Call]] = {
         "XLA": [(partial(voltur.layer_norm, implementation="xla"), args)]
     }
     name, kernel = _colabfold("layer_norm", dtype)
     if kernel is not None:
         peers[name] = [(partial(kernel, eps=1e-5), args)]
-    error = _error_of("layer_norm", lambda y: y[-999:], False, x[-999:], *args[1:])
+    error = error_of("layer_norm", lambda y: y[-999:], False, x[-999:], *args[1:])
     return Problem(voltur.layer_norm, args, peers, 0, error)
 
 
 def layer_norm_backward(rows: int, width: int) -> Problem:
     """All three gradients, from a given cotangent."""
-    x, cotangent = _normal(0, 2, rows, width, dtype="float16")
-    parameters = tuple(_normal(1, 2, width, dtype=jnp.float32))
+    x, cotangent = normal(0, 2, rows, width, dtype="float16")
+    parameters = tuple(normal(1, 2, width, dtype=jnp.float32))
 
     def gradients(cotangent: Any, *args: Any, implementation: str) -> Any:
         return jax.vjp(partial(voltur.layer_norm, implementation=implementation), *args)[1](
@@ -172,11 +134,11 @@ def gated_dual_proj(
     backward: bool = False,
 ) -> Problem:
     x, mask = (
-        _normal(0, rows, depth, dtype=dtype),
-        (_normal(1, rows, dtype=dtype) > -1).astype(dtype),
+        normal(0, rows, depth, dtype=dtype),
+        (normal(1, rows, dtype=dtype) > -1).astype(dtype),
     )
-    wp, wg = _normal(2, 2, depth, channels, dtype=dtype) / math.sqrt(depth)
-    bp, bg = _normal(3, 2, channels, dtype=dtype)
+    wp, wg = normal(2, 2, depth, channels, dtype=dtype) / math.sqrt(depth)
+    bp, bg = normal(3, 2, channels, dtype=dtype)
     args = (x, wp, bp, wg, bg, mask)
     options = {"split": for_triangle, "channel_major": for_triangle}
 
@@ -194,10 +156,10 @@ def gated_dual_proj(
             jnp.concatenate([part[:, -999:] for part in y]).T if isinstance(y, tuple) else y[-999:]
         )
 
-    error = _error_of("gated_dual_proj", tail, backward, x[-999:], *args[1:5], mask[-999:])
+    error = error_of("gated_dual_proj", tail, backward, x[-999:], *args[1:5], mask[-999:])
     ours = partial(voltur.gated_dual_proj, split=for_triangle, channel_major=for_triangle)
     problem = Problem(ours, args, peers, 4 * x.size * channels, error)
-    return _with_backward(problem, 5, 3) if backward else problem
+    return with_backward(problem, 5, 3) if backward else problem
 
 
 _PAIRS = 768**2
@@ -235,4 +197,4 @@ for _name in (
     *("causal attention 4x16x4096x64, f+b", "layer norm 589824x128", _GATED, f"{_GATED}, f+b"),
 ):
     WORKLOADS[f"{_name}, bfloat16"] = partial(WORKLOADS[_name], dtype="bfloat16")
-WORKLOADS |= alphafold_workloads.WORKLOADS
+WORKLOADS |= alphafold_workloads.WORKLOADS | mhc_workloads.WORKLOADS

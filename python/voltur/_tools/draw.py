@@ -1,4 +1,4 @@
-"""Random calls of AlphaFold's modules and their pieces."""
+"""Random calls of the ops that take many arrays."""
 
 from typing import Any
 
@@ -104,3 +104,55 @@ class Draw:
         options["wo"] = self.weights(4, dim, depth, inputs=4 * dim)
         args = (self.normal(length, length, depth), self.mask(length, length))
         return Sample("triangle_attention", args, options)
+
+    def floats(self, *shape: int) -> Any:
+        return self.rng.standard_normal(shape, np.float32)
+
+    def morpho_attention(
+        self, length: int, dim: int, heads: int, cube: int, **options: Any
+    ) -> Sample:
+        gates = 1 + 0.3 * self.floats(2, heads, cube)
+        args = (
+            self.normal(2, length, dim),
+            self.weights(dim, heads * cube),
+            *gates,
+            self.weights(dim, dim),
+        )
+        return Sample("morpho_attention", args, options | {"num_heads": heads, "cube_m": cube})
+
+    def _projection(self, tokens: int, n: int, width: int, mixes: int) -> tuple[Any, Any]:
+        return self.normal(tokens, n, width), self.floats(mixes, n * width) / (n * width) ** 0.5
+
+    def expand(self, tokens: int, n: int, width: int) -> Sample:
+        return Sample("expand", (self.normal(tokens, width),), {"n": n})
+
+    def pre_norm_fn(self, tokens: int, n: int, width: int) -> Sample:
+        return Sample(
+            "pre_norm_fn",
+            (*self._projection(tokens, n, width, n * (n + 2)), self.floats(n * width)),
+        )
+
+    def pre_split_mixes(self, tokens: int, n: int, width: int = 0) -> Sample:
+        args = (self.floats(tokens, n * (n + 2)), self.floats(3), self.floats(n * (n + 2)))
+        return Sample("pre_split_mixes", args, {"n": n, "post_mult": 2.0, "pre_eps": 0.01})
+
+    def sinkhorn_normalize(self, tokens: int, n: int, width: int = 0) -> Sample:
+        return Sample("sinkhorn_normalize", (2 * self.floats(tokens, n, n),))
+
+    def head_compute_mix(self, tokens: int, n: int, width: int = 0) -> Sample:
+        return Sample("head_compute_mix", (self.floats(tokens, n), self.floats(1), self.floats(n)))
+
+    def pre_apply_mix(self, tokens: int, n: int, width: int) -> Sample:
+        return Sample("pre_apply_mix", (self.normal(tokens, n, width), self.floats(tokens, n, 1)))
+
+    def post(self, tokens: int, n: int, width: int) -> Sample:
+        args = (self.normal(tokens, width), self.normal(tokens, n, width))
+        return Sample("post", (*args, self.floats(tokens, n, 1), self.floats(tokens, n, n)))
+
+    def pre(self, tokens: int, n: int, width: int, **options: Any) -> Sample:
+        args = self._projection(tokens, n, width, n * (n + 2))
+        return Sample("pre", (*args, 1 + 0.2 * self.floats(3), self.floats(n * (n + 2))), options)
+
+    def head(self, tokens: int, n: int, width: int) -> Sample:
+        args = (*self._projection(tokens, n, width, n), 1 + 0.2 * self.floats(1), self.floats(n))
+        return Sample("head", args, {"norm_weight": 1 + 0.2 * self.floats(n * width)})

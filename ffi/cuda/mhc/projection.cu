@@ -1,0 +1,115 @@
+// mHC's projection: as partial sums, or for narrow tokens on through the gates to their sum.
+#include "cuda/mhc/projection.cuh"
+
+#include "cuda/mhc/gates.cuh"
+
+namespace voltur {
+
+template <class T, bool kWhole>
+VOLTUR_KERNEL(plan::kMhcThreads, 2)
+mhc_projection_kernel(const ProjectionArguments args) {
+  constexpr int kTokens = plan::projected_tokens(sizeof(T));
+  constexpr int kBlockTokens = kTokens * plan::kMhcThreads / kWarpSize;
+  using Projection = WarpProjection<T, kTokens>;
+  const int tokens = args.streams.tokens, warp = warp_index();
+  uint32_t group = block_index();
+  const int pass = take_digit(group, args.passes), split = take_digit(group, args.splits);
+  const int first =
+      take_digit(group, (tokens + kBlockTokens - 1) / kBlockTokens) * kBlockTokens + warp * kTokens;
+  if (first >= tokens) return;
+  Projection projection(warp * Projection::kBytes);
+  projection.template run<kWhole>(flat_tokens<T>(args.streams, group, first), args.weights, group,
+                                  pass, split * args.split_slabs, (split + 1) * args.split_slabs,
+                                  [](int, int, const Chunk&) {});
+  projection.finish(args.weights, group, pass);
+  float* sums =
+      args.sums + (((int64_t{group} * args.splits + split) * args.passes + pass) * tokens + first) *
+                      kPassColumns;
+  for (int n = lane_index(); n < std::min(tokens - first, int{kTokens}) * kPassColumns;
+       n += kWarpSize) {
+    global_store(sums + n, shared_load<float>(warp * Projection::kBytes + 4 * n));
+  }
+}
+
+// Shared memory: the warps' own, the tokens' sums, their `pre` gates, and the tokens.
+template <class T>
+VOLTUR_KERNEL(plan::kKeptWarps* kWarpSize,
+              kArchitecture == plan::Architecture::kSm80 && sizeof(T) == 2 ? 2 : 1)
+kept_projection_kernel(const KeptArguments args) {
+  using Projection = WarpProjection<T, kPatch>;
+  constexpr int kWarps = plan::kKeptWarps, kCount = Run<T>::kCount;
+  constexpr uint32_t kSums = kWarps * Projection::kBytes, kPre = kSums + 4 * kPatch * kPassColumns;
+  const Streams& streams = args.streams;
+  const int warp = warp_index(), width = streams.width, depth = streams.count * width;
+  uint32_t group = block_index();
+  const int first = take_digit(group, (streams.tokens + kPatch - 1) / kPatch) * kPatch;
+  const int tokens = std::min(streams.tokens - first, int{kPatch});
+  const auto kept = [&](int token, int column) {
+    return kSums + plan::kKeptTableBytes + (token * depth + column) * uint32_t{sizeof(T)};
+  };
+  const auto pre = [](int token, int i) { return kPre + 4 * (token * plan::kMaxStreams + i); };
+
+  const int warp_slabs = (depth + kWarps * kSlab - 1) / (kWarps * kSlab);
+  Projection projection(warp * Projection::kBytes);
+  projection.template run<true>(flat_tokens<T>(streams, group, first), args.weights, group, 0,
+                                warp * warp_slabs, (warp + 1) * warp_slabs,
+                                [&](int token, int column, const Chunk& chunk) {
+                                  if (column < depth) shared_store(kept(token, column), chunk);
+                                });
+  projection.finish(args.weights, group, 0);
+  sync_block();
+  for (int n = thread_index(); n < kPatch * kPassColumns; n += kWarps * kWarpSize) {
+    float sum = 0;
+#pragma unroll
+    for (int w = 0; w < kWarps; ++w) sum += shared_load<float>(w * Projection::kBytes + 4 * n);
+    shared_store(kSums + 4 * n, sum);
+  }
+  sync_block();
+
+  const int64_t first_of_all = int64_t{group} * streams.tokens + first;
+  const bool gates_a_token = thread_index() < uint32_t(tokens);
+  const uint32_t own = kSums + 4 * thread_index() * kPassColumns;
+  const Logits logits(args.gates, group, [&](int k) { return shared_load<float>(own + 4 * k); });
+  if (gates_a_token) {
+    normalise_sums(args.normalised, own, args.gates.mixes, kPassMixes,
+                   first_of_all + thread_index());
+    write_pre(args.gates, logits, first_of_all + thread_index(),
+              [&](int i, float gate) { shared_store(pre(thread_index(), i), gate); });
+  }
+  sync_block();
+  if (warp == 0) {  // Sinkhorn, while the others apply
+    if (gates_a_token)
+      write_post_and_comb<plan::kFewStreams>(args.gates, logits, first_of_all + thread_index());
+    return;
+  }
+  for (int n = (thread_index() - kWarpSize) * kCount; n < tokens * width;
+       n += (kWarps - 1) * kWarpSize * kCount) {
+    const int token = n / width;
+    float sums[kCount] = {}, values[kCount];
+    for (int i = 0; i < streams.count; ++i) {
+      const float gate = shared_load<float>(pre(token, i));
+      Run<T>{shared_load<Chunk>(kept(token, n + (i - token) * width))}.widen(values);
+#pragma unroll
+      for (int e = 0; e < kCount; ++e) sums[e] = fmaf(gate, values[e], sums[e]);
+    }
+    Run<T>::write(static_cast<T*>(args.output) + first_of_all * width + n, kCount, true, sums);
+  }
+}
+
+void launch_mhc_projection(const plan::Launch& shape, const ProjectionArguments& args,
+                           Stream stream) {
+  const auto kernel = by_dtype(args.streams.dtype, [&](auto type) {
+    using T = decltype(type);
+    const bool whole = args.streams.count * args.streams.width % Run<T>::kCount == 0;
+    return whole ? mhc_projection_kernel<T, true> : mhc_projection_kernel<T, false>;
+  });
+  launch(kernel, shape, stream, args);
+}
+
+void launch_kept(const plan::Launch& shape, const KeptArguments& args, Stream stream) {
+  launch(by_dtype(args.streams.dtype,
+                  [](auto type) { return kept_projection_kernel<decltype(type)>; }),
+         shape, stream, args);
+}
+
+}  // namespace voltur

@@ -1,0 +1,225 @@
+// One warp's product of some tokens with a pass of mHC's weights, over some slabs of the depth.
+//
+// The tensor cores take float16 on every card. Other tokens go times a power of two, which falls as
+// larger numbers come, and float32 ones as a high and a low part.
+#pragma once
+
+#include "cuda/common/rescale.cuh"
+#include "cuda/common/tile_copy.cuh"
+#include "cuda/mhc/run.cuh"
+
+namespace voltur {
+
+using plan::kPassColumns;
+using plan::kPassMixes;
+using plan::kPassPatches;
+using plan::kPatch;
+using plan::kSlab;
+
+template <class T, int kTokens>
+class WarpProjection {
+  using Tile = PatchTile<kTokens, kSlab>;
+  static constexpr bool kScaled = !std::is_same_v<T, Half>;
+  static constexpr int kCount = Run<T>::kCount, kLanes = 8;  // that share a token
+  static constexpr int kParts = sizeof(T) / 2;  // of a number, and of a lane's share of a slab
+  static constexpr int kRows = kTokens * kLanes / kWarpSize;  // of one lane
+  static constexpr int kFarAhead = 3;                         // slabs on their way to L2
+  // A wmma operand takes twice the registers, so fewer are read ahead.
+  static constexpr int kUnrolledSteps = sizeof(PatchOperand) > sizeof(Chunk) ? 2 : 4;
+  static constexpr int kSlabWeights = kSlab * kPassPatches * kPatch;
+
+ public:
+  static constexpr uint32_t kBytes = plan::projection_bytes(kArchitecture, kTokens, sizeof(T));
+  static_assert(kBytes >= kParts * Tile::kBytes + 4 * kTokens &&
+                Tile::kBytes >= 4 * kTokens * kPassColumns);
+
+  // It has kBytes of shared memory from `base`.
+  VOLTUR_DEVICE explicit WarpProjection(uint32_t base) : base_(base), layout_(base) {
+#pragma unroll
+    for (float& factor : factors_) factor = kScaled ? 0x1p60f : 1;
+  }
+
+  // Calls keep(token, column, chunk) for all that it reads.
+  template <bool kWhole, class Keep>
+  VOLTUR_DEVICE void run(const Matrix<const T>& x, const MixWeights& weights, int group, int pass,
+                         int first_slab, int end_slab, Keep keep) {
+    const int slabs = (x.columns + kSlab - 1) / kSlab;
+    const Half* patches = in_group<Half>(weights.packed, group) + packed_patch_start() +
+                          (int64_t{pass} * slabs + first_slab) * kSlabWeights;
+    Matrix<const T> share = x.from(row(0), column(0));
+    share.columns = std::min(x.columns, end_slab * kSlab) - column(0);
+    fetch<kWhole>(share, first_slab);
+#pragma unroll 1
+    for (int slab = first_slab; slab < std::min(end_slab, slabs); ++slab, patches += kSlabWeights) {
+#pragma unroll
+      for (int n = 0; n < kRows * kParts; ++n) {
+        keep(row(n / kParts), slab * kSlab + column(n % kParts),
+             runs_[n / kParts][n % kParts].bits);
+      }
+      const int far = (slab + kFarAhead) * kSlab;
+      if (slab + kFarAhead < end_slab && lane_index() < kTokens && x.holds(lane_index(), far))
+        prefetch_line(x.at(lane_index(), far));
+      land();
+      fetch<kWhole>(share, slab + 1);
+      sync_warp();
+      multiply(patches);
+      sync_warp();
+    }
+  }
+
+  // Leaves [kTokens, kPassColumns] floats at the base.
+  VOLTUR_DEVICE void finish(const MixWeights& weights, int group, int pass) {
+    const float* units = in_group<float>(weights.units, group) + pass * kPassMixes;
+    const auto entry = [&](int token, int k) { return base_ + 4 * (token * kPassColumns + k); };
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const float squares = sum_over_lanes(squares_[i], kLanes);
+      if (column(0) != 0) continue;
+      shared_store(entry(row(i), kPassMixes), squares);
+      shared_store(row_entry(row(i)), inverse_of_power(factors_[i]));
+    }
+    scale_sums();
+    const PatchLayout layout = layout_.afresh();
+#pragma unroll
+    for (uint32_t low = 0; low < 2; ++low) {
+#pragma unroll
+      for (int n = 0; n < kTokens / kPatch * kPassPatches * 8; ++n) {
+        const int s = n % 8, c = n / 8 % kPassPatches, r = n / 8 / kPassPatches;
+        if (layout.column(s) / 8 != low) continue;
+        const int k = c * 8 + layout.column(s) % 8;
+        const uint32_t at = entry(r * kPatch + layout.row(s), k);
+        const float sum = sums_[r][c].slot[s];
+        shared_store(at,
+                     low ? (shared_load<float>(at) + sum) * global_load<float>(units + k) : sum);
+      }
+      sync_warp();
+    }
+  }
+
+ private:
+  static VOLTUR_DEVICE int row(int i) { return lane_index() / kLanes + i * (kWarpSize / kLanes); }
+  static VOLTUR_DEVICE int column(int part) {
+    return (lane_index() % kLanes + part * kLanes) * kCount;
+  }
+  VOLTUR_DEVICE Tile tile(int part) const { return {base_ + part * Tile::kBytes}; }
+  VOLTUR_DEVICE uint32_t row_entry(uint32_t token) const { return tile(kParts).base + 4 * token; }
+
+  template <bool kWhole>
+  VOLTUR_DEVICE void fetch(const Matrix<const T>& share, int slab) {
+#pragma unroll
+    for (int n = 0; n < kRows * kParts; ++n) {
+      const int down = n / kParts * (kWarpSize / kLanes),
+                along = slab * kSlab + n % kParts * kLanes * kCount;
+      Run<T>& run = runs_[n / kParts][n % kParts] = {};
+      if (share.holds(down, along)) run.read(share.at(down, along), share.columns - along, kWhole);
+    }
+  }
+
+  VOLTUR_DEVICE void land() {
+    float squares[kRows] = {};  // which also bound the numbers
+    bool overflows = false;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+      for (const Run<T>& run : runs_[i]) {
+        float values[kCount];
+        run.widen(values);
+#pragma unroll
+        for (float value : values) squares[i] = fmaf(value, value, squares[i]);
+      }
+      squares_[i] += squares[i];
+      overflows |= squares[i] * factors_[i] * factors_[i] > kHalfPeak * kHalfPeak;
+    }
+    if (kScaled && any_lane(overflows)) lower_factors(squares);
+#pragma unroll
+    for (int n = 0; n < kRows * kParts; ++n) put(n / kParts, n % kParts);
+  }
+
+  VOLTUR_DEVICE void lower_factors(const float (&squares)[kRows]) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const float largest = max_over_lanes<kLanes>(fminf(squares[i], 0x1p126f));
+      // With room to spare, so that this is rare.
+      const float factor = fminf(factors_[i], kHalfPeak / 4 * power_below_inverse_root(largest));
+      if (column(0) == 0) shared_store(row_entry(row(i)), factor * inverse_of_power(factors_[i]));
+      factors_[i] = factor;
+    }
+    scale_sums();
+  }
+
+  static VOLTUR_DEVICE float power_below_inverse_root(float x) {
+    return bit_cast<float>(bit_cast<uint32_t>(fast_rsqrt(fmaxf(x, 0x1p-100f))) & 0x7f800000);
+  }
+  static VOLTUR_DEVICE float inverse_of_power(float x) {
+    return bit_cast<float>((2 * 127u << 23) - bit_cast<uint32_t>(x));
+  }
+
+  // By each token's entry.
+  VOLTUR_DEVICE void scale_sums() {
+    sync_warp();
+    const PatchLayout layout = layout_.afresh();
+#pragma unroll
+    for (int n = 0; n < kTokens / kPatch * 8; ++n) {
+      const float factor = shared_load<float>(row_entry(n / 8 * kPatch + layout.row(n % 8)));
+#pragma unroll
+      for (Patch& patch : sums_[n / 8]) patch.slot[n % 8] *= factor;
+    }
+    sync_warp();
+  }
+
+  VOLTUR_DEVICE void put(int i, int part) const {
+    const uint32_t offset = tile(0).at(lane_index() / kLanes, column(0), i * (kWarpSize / kLanes),
+                                       part * kLanes * kCount);
+    if constexpr (!kScaled) return shared_store(offset, runs_[i][part].bits);
+    float values[kCount];
+    Run<T> run = runs_[i][part];
+#pragma unroll
+    for (uint32_t& word : run.bits.word) word = unhoisted(word);  // or all stay widened
+    run.widen(values);
+#pragma unroll
+    for (float& value : values) value *= factors_[i];
+    const auto high = round_to<Half>(values);
+    shared_store(offset, high);
+    if constexpr (kParts == 2) {
+#pragma unroll
+      for (int e = 0; e < kCount; ++e) values[e] -= to_float(high.element[e]);
+      shared_store(offset + Tile::kBytes, round_to<Half>(values));
+    }
+  }
+
+  VOLTUR_DEVICE void multiply(const Half* patches) {
+#pragma unroll kUnrolledSteps
+    for (int step = 0; step < kSlab / kPatch; ++step) {
+      PatchOperand weights[kPassPatches];
+#pragma unroll
+      for (int c = 0; c < kPassPatches; ++c) {
+        weights[c] =
+            load_packed_patch<false>(patches + (step * kPassPatches + c) * kPatch * kPatch);
+      }
+#pragma unroll
+      for (int n = 0; n < kParts * kTokens / kPatch; ++n) {
+        const int r = n / kParts;
+        const PatchOperand rows =
+            load_patch<true, false>(tile(n % kParts), r * kPatch, 0, step * kPatch);
+#pragma unroll
+        for (int c = 0; c < kPassPatches; ++c)
+          multiply_patches<Half, false>(sums_[r][c], rows, weights[c]);
+      }
+    }
+  }
+
+  uint32_t base_;
+  PatchLayout layout_;
+  Run<T> runs_[kRows][kParts];
+  Patch sums_[kTokens / kPatch][kPassPatches] = {};
+  float squares_[kRows] = {}, factors_[kRows];
+};
+
+template <class T>
+VOLTUR_DEVICE Matrix<const T> flat_tokens(const Streams& streams, int group, int first) {
+  const int depth = streams.count * streams.width;
+  return Matrix<const T>{in_group<T>(streams.data, group), depth, streams.tokens, depth}.from(first,
+                                                                                              0);
+}
+
+}  // namespace voltur

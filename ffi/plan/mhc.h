@@ -1,0 +1,134 @@
+// Grids of the mHC kernels. A token has up to 8 streams, and `depth` is their widths together.
+#pragma once
+
+#include "plan/panel.h"
+
+namespace voltur::plan {
+
+constexpr int kMaxStreams = 8;
+constexpr int kFewStreams = 4;  // up to here, the kernels have instances with fewer registers
+constexpr int kMaxMixes = kMaxStreams * (kMaxStreams + 2);
+constexpr int kMaxSinkhornRepeat = 500;
+constexpr int kMhcThreads = 128;
+
+inline void check_streams(int64_t tokens, int64_t streams, int64_t width) {
+  require_within("the number of tokens", tokens, kMaxAxis);
+  require_within("the number of streams", streams, kMaxStreams);
+  require_within("the width", width, kMaxAxis / kMaxStreams);
+}
+
+// A thread for each 16 bytes of a token's width.
+inline Launch plan_mix(int64_t groups, int64_t tokens, int64_t width, int element_bytes) {
+  const int64_t threads = groups * tokens * divide_up(width * element_bytes, kChunkBytes);
+  return checked({divide_up(threads, kMhcThreads), kMhcThreads, 0});
+}
+
+// A block for each token. Shared memory: the weights, then each warp's sums for them.
+constexpr int kMixWeightBytes = (kMaxStreams + 1) * kMaxStreams * 4;
+inline Launch plan_mix_backward(int64_t groups, int64_t tokens, int64_t width, int element_bytes) {
+  const int64_t chunks = divide_up(width * element_bytes, kChunkBytes);
+  const int warps = std::clamp<int64_t>(chunks / (2 * kWarpSize), 1, kMhcThreads / kWarpSize);
+  return checked({groups * tokens, warps * kWarpSize, (1 + warps) * kMixWeightBytes});
+}
+
+// The projection takes this many mixes in a pass, and sums the squares beside them. The tensor
+// cores get each float32 weight as a sum of two float16, so eight mixes fill a patch.
+constexpr int kPassMixes = 24;
+constexpr int kPassColumns = kPassMixes + 1;
+constexpr int kPassPatches = 2 * kPassMixes / kPatch;
+
+// float32 streams are split too.
+constexpr int projected_tokens(int element_bytes) { return element_bytes == 2 ? 32 : kPatch; }
+
+// A warp's tiles of x, and a float for each token.
+constexpr int projection_bytes(Architecture architecture, int tokens, int element_bytes) {
+  return tokens * (kSlab + row_padding(architecture)) * element_bytes + 128;
+}
+
+struct MhcProjectionPlan {
+  int splits, split_slabs;  // of the depth
+  Launch launch;
+};
+
+// A block's warps take different tokens at the same depths, so that they share the weights in L1.
+// Few tokens get more splits. None is so long that the tensor cores' truncation would show.
+inline MhcProjectionPlan plan_mhc_projection(Architecture architecture, int64_t groups,
+                                             int64_t tokens, int64_t depth, int64_t mixes,
+                                             int element_bytes) {
+  require_within("the number of mixes", mixes, kMaxMixes);
+  const int warps = kMhcThreads / kWarpSize, warp_tokens = projected_tokens(element_bytes);
+  const int64_t slabs = divide_up(depth, kSlab), tiles = divide_up(tokens, warps * warp_tokens);
+  const int split_slabs = std::clamp<int64_t>(slabs * tiles / 256, 4, element_bytes == 2 ? 64 : 8);
+  const int splits = divide_up(slabs, split_slabs);
+  return {splits, split_slabs,
+          checked({groups * tiles * splits * divide_up(mixes, kPassMixes), kMhcThreads,
+                   warps * projection_bytes(architecture, warp_tokens, element_bytes)})};
+}
+
+// Shared memory: a row of mixes for each token, whose gates are then one thread's work.
+constexpr int kGateTokens = kWarpSize;
+constexpr int kGatePitch = kMaxMixes + 1;
+inline Launch plan_gates(int64_t groups, int64_t tokens) {
+  return checked(
+      {groups * divide_up(tokens, kGateTokens), 2 * kMhcThreads, kGateTokens * kGatePitch * 4});
+}
+
+struct GatesBackwardPlan {
+  int block_tokens;
+  Launch launch;
+};
+
+// Shared memory: the divisors of every step of each token's Sinkhorn.
+inline GatesBackwardPlan plan_gates_backward(int64_t groups, int64_t tokens, int streams,
+                                             int repeat) {
+  const int token_bytes = 2 * std::max(repeat, 1) * streams * 4;
+  const int block_tokens = std::min((32 << 10) / token_bytes, kWarpSize);
+  return {block_tokens, checked({groups * divide_up(tokens, block_tokens), kWarpSize,
+                                 block_tokens * token_bytes})};
+}
+
+// Where a patch of tokens fits in shared memory, one kernel projects, gates and applies, reading
+// them once. With fewer tokens a block, the weights would cost more traffic than a second read.
+constexpr int kKeptWarps = 8;
+constexpr int kKeptTableBytes = kPatch * (kPassColumns + kMaxStreams) * 4;
+inline Launch plan_kept(Architecture architecture, int64_t groups, int64_t tokens, int64_t depth,
+                        int element_bytes) {
+  const int64_t bytes = kKeptWarps * projection_bytes(architecture, kPatch, element_bytes) +
+                        kKeptTableBytes + kPatch * depth * element_bytes;
+  return {groups * divide_up(tokens, kPatch), kKeptWarps * kWarpSize,
+          static_cast<int>(std::min<int64_t>(bytes, 1 << 30))};
+}
+
+inline bool keeps_tokens(Architecture architecture, int64_t streams, int64_t width, int64_t mixes,
+                         int element_bytes) {
+  return mixes <= kPassMixes && width * element_bytes % kChunkBytes == 0 &&
+         plan_kept(architecture, 1, 1, streams * width, element_bytes).shared_bytes <=
+             planned_card(architecture).shared_bytes;
+}
+
+// In the backward pass a thread keeps the weights of a few columns, and their gradients, while it
+// walks the tokens. Python gives a row of terms for each token: the cotangents of its `mixes` sums,
+// a factor for each stream of the applied cotangent, and one for the streams themselves.
+struct MhcBackwardPlan {
+  int mixes, columns;  // of one thread
+  int splits;          // of the tokens; each leaves a partial sum of the weights' gradient
+  Launch launch;
+
+  constexpr int terms() const { return mixes + kMaxStreams + 4; }
+};
+
+constexpr int kTermTokens = 64;  // whose terms lie in shared memory at a time
+
+inline MhcBackwardPlan plan_mhc_backward(int64_t groups, int64_t tokens, int64_t streams,
+                                         int64_t width, int64_t mixes) {
+  require_within("the number of mixes", mixes, kMaxMixes);
+  const bool wide = mixes <= kPassMixes && width % 4 == 0;
+  MhcBackwardPlan plan{!wide ? kMaxMixes : mixes <= 8 ? 8 : kPassMixes, wide ? 4 : 1, 0, {}};
+  const int64_t tiles = divide_up(streams * width, plan.columns * kMhcThreads);
+  plan.splits = std::clamp<int64_t>(512 / tiles, 1, divide_up(tokens, 2 * kTermTokens));
+  plan.launch =
+      checked({groups * tiles * plan.splits, kMhcThreads, kTermTokens * plan.terms() * 4});
+  return plan;
+}
+
+}  // namespace voltur::plan

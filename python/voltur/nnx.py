@@ -1,0 +1,96 @@
+"""Flax NNX modules. They need the `flax` extra."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from voltur import mhc as _mhc
+from voltur._ops import checks as _checks
+from voltur._ops import morpho as _morpho
+
+try:
+    from flax import nnx as _nnx
+except ImportError as error:
+    raise ImportError(
+        f'voltur.nnx needs Flax: run `pip install "voltur[flax]"` ({error})'
+    ) from error
+
+__all__ = ["HyperConnection", "MorphoAttention"]
+
+
+class MorphoAttention(_nnx.Module):
+    """`voltur.morpho_attention` with float32 parameters. It computes in `dtype`."""
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        cube_m: int,
+        scale: float = 1.0,
+        causal: bool = False,
+        dtype: DTypeLike = jnp.float16,
+        *,
+        rngs: _nnx.Rngs,
+        implementation: str | None = None,
+    ) -> None:
+        gates = _checks.count("num_heads", num_heads), _checks.count("cube_m", cube_m)
+        if _checks.count("dim", dim) % num_heads:
+            raise ValueError(f"num_heads is {num_heads}; expected a divisor of dim, {dim}")
+        normal = _nnx.initializers.normal(dim**-0.5)
+        self.w_phi = _nnx.Param(normal(rngs.params(), (dim, num_heads * cube_m), jnp.float32))
+        self.w_v = _nnx.Param(normal(rngs.params(), (dim, dim), jnp.float32))
+        self.gate_q, self.gate_k = (_nnx.Param(jnp.ones(gates, jnp.float32)) for _ in range(2))
+        self.num_heads, self.cube_m, self.scale, self.causal = num_heads, cube_m, scale, causal
+        self.dtype, self.implementation = dtype, implementation
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x, w_phi, w_v = (y.astype(self.dtype) for y in (x, self.w_phi[...], self.w_v[...]))
+        return _morpho.morpho_attention(
+            *(x, w_phi, self.gate_q[...], self.gate_k[...], w_v, self.num_heads, self.cube_m),
+            scale=self.scale,
+            causal=self.causal,
+            implementation=self.implementation,
+        )
+
+
+class HyperConnection(_nnx.Module):
+    """Wraps a sublayer on [..., dim] for a residual [..., streams, dim].
+
+    It starts near a plain residual connection: the sublayer reads the streams' mean, each stream
+    gets its whole output, and they hardly mix. Further arguments of a call go to the sublayer.
+    """
+
+    def __init__(
+        self,
+        sublayer: Callable[..., jax.Array],
+        dim: int,
+        streams: int = 4,
+        *,
+        sinkhorn_repeat: int = 10,
+        rngs: _nnx.Rngs,
+        implementation: str | None = None,
+    ) -> None:
+        n = _checks.count("streams", streams)
+        shape = (n * (n + 2), n * _checks.count("dim", dim))
+        self.fn = _nnx.Param(
+            jax.random.normal(rngs.params(), shape, jnp.float32) * shape[1] ** -0.5
+        )
+        self.scale = _nnx.Param(jnp.full(3, 0.01, jnp.float32))
+        pre = jnp.full(n, -jnp.log(max(n - 1, 0.01)))
+        base = jnp.concatenate([pre, jnp.zeros(n), 4 * jnp.eye(n).reshape(-1)])
+        self.base = _nnx.Param(base.astype(jnp.float32))
+        self.sublayer, self.sinkhorn_repeat = sublayer, sinkhorn_repeat
+        self.implementation = implementation
+
+    def __call__(self, residual: jax.Array, *args: Any, **kwargs: Any) -> jax.Array:
+        x, post_mix, comb_mix = _mhc.pre(
+            *(residual, self.fn[...], self.scale[...], self.base[...]),
+            post_mult=2.0,
+            sinkhorn_repeat=self.sinkhorn_repeat,
+            implementation=self.implementation,
+        )
+        output = self.sublayer(x, *args, **kwargs).astype(residual.dtype)
+        return _mhc.post(output, residual, post_mix, comb_mix, implementation=self.implementation)
