@@ -11,7 +11,7 @@ set(kernels attention/by_keys attention/by_queries attention/narrow attention/wi
             attention/bias_gradient attention/rescale common/device norm/forward norm/backward
             panel/linear panel/transition panel/triangle_output
             projection/gated projection/gated_backward projection/morpho projection/update
-            mhc/gates mhc/mix mhc/projection mhc/projection_backward)
+            mhc/direct_projection mhc/gates mhc/mix mhc/projection mhc/projection_backward)
 set(warnings -Wall -Wextra -Wno-unknown-pragmas)
 
 # A library works on the jax whose headers it was built with and on all later ones, so the build

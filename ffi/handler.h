@@ -92,7 +92,7 @@ struct Call {
   X(attention) X(attention_backward) X(attention_bias_gradient) X(attention_rescale) \
   X(gated_dual_proj) X(gated_dual_proj_backward) X(outer_update) X(morpho_projection) \
   X(mhc_mix) X(mhc_mix_backward) X(mhc_gates) X(mhc_gates_backward) \
-  X(mhc_projection) X(mhc_projection_backward) X(mhc_kept) \
+  X(mhc_projection) X(mhc_projection_backward) X(mhc_direct_projection) X(mhc_kept) \
   X(linear) X(transition) X(triangle_output) \
   X(norm) X(norm_backward)
 // clang-format on

@@ -68,6 +68,21 @@ struct StreamCall : Tokens {
         .expect({{groups}, {count}, {some}, {streams.width}});
   }
 
+  float* sums(int64_t splits, int64_t mixes) const {
+    const Buffer buffer = call.result(0, "sums", 5, {Dtype::kFloat32});
+    return buffer
+        .expect({{groups},
+                 {splits},
+                 {divide_up(mixes, plan::kPassMixes)},
+                 {count},
+                 {plan::kPassColumns}})
+        .data<float>();
+  }
+
+  Grouped<const float*> plain_weights(int64_t mixes) const {
+    return floats(1, "weights", {or_one(groups), {mixes}, {depth()}});
+  }
+
   // The next two operands.
   MixWeights weights(int64_t passes) const {
     const Buffer packed = call.operand(1, "weights", 4, {Dtype::kFloat16}).required();
@@ -172,11 +187,21 @@ void mhc_projection(const Call& call) {
             passes = divide_up(mixes, plan::kPassMixes);
   const auto plan = plan::plan_mhc_projection(kLibraryArchitecture, x.groups, x.count, x.depth(),
                                               mixes, x.element_bytes);
-  const Buffer sums = call.result(0, "sums", 5, {Dtype::kFloat32});
-  sums.expect({{x.groups}, {plan.splits}, {passes}, {x.count}, {plan::kPassColumns}});
-  launch_mhc_projection(
+  launch_mhc_projection(plan.launch,
+                        {x.streams, x.weights(passes), x.sums(plan.splits, mixes), plan.splits,
+                         plan.split_slabs, passes},
+                        call.stream);
+}
+
+// The same from the float32 weights [group, mixes, depth].
+void mhc_direct_projection(const Call& call) {
+  call.expect_counts(2, 1);
+  const StreamCall x(call);
+  const int mixes = call.integer("mixes", 1, plan::kMaxMixes);
+  const auto plan = plan::plan_direct_projection(x.groups, x.count, x.depth(), mixes);
+  launch_direct_projection(
       plan.launch,
-      {x.streams, x.weights(passes), sums.data<float>(), plan.splits, plan.split_slabs, passes},
+      {x.streams, x.plain_weights(mixes), x.sums(plan.splits, mixes), plan.splits, mixes},
       call.stream);
 }
 
@@ -192,7 +217,7 @@ void mhc_gates(const Call& call) {
   summed ? input.expect({group, {splits}, passes, {tokens.count}, {plan::kPassColumns}})
          : input.expect({group, {tokens.count}, {gates.mixes}});
   launch_gates(
-      plan::plan_gates(tokens.groups, tokens.count),
+      plan::plan_gates(tokens.groups, tokens.count, gates.streams),
       {input.grouped<const float>(), static_cast<int>(tokens.count), splits, normalised, gates},
       call.stream);
 }
@@ -208,11 +233,13 @@ void mhc_kept(const Call& call) {
   require(gates.pre != nullptr && gates.streams == x.streams.count &&
               (gates.streams <= plan::kFewStreams || gates.mixes == gates.streams),
           "the gates do not suit the streams");
-  launch_kept(plan::checked(plan::plan_kept(kLibraryArchitecture, x.groups, x.count, x.depth(),
-                                            x.element_bytes)),
-              {x.streams, x.weights(1), normalised, gates,
-               x.result_streams(5, "output", 1).required().data<void>()},
-              call.stream);
+  const plan::Launch shape =
+      plan::plan_kept(kLibraryArchitecture, x.groups, x.count, x.depth(), x.element_bytes);
+  launch_kept(
+      plan::checked(shape),
+      {x.streams, x.weights(1), normalised, gates,
+       x.result_streams(5, "output", 1).required().data<void>(), shape.threads / plan::kWarpSize},
+      call.stream);
 }
 
 // Operands: the mixes, the scale, the base, and the cotangents of the three parts.
@@ -241,8 +268,8 @@ void mhc_projection_backward(const Call& call) {
   const Buffer sums = call.result(1, "weight sums", 4, {Dtype::kFloat32});
   launch_mhc_projection_backward(
       plan,
-      {x.streams, x.floats(1, "weights", {or_one(x.groups), {mixes}, {x.depth()}}),
-       x.rows(2, "terms", plan.terms()), x.like_streams(3, "cotangent", 1).grouped<const void>(),
+      {x.streams, x.plain_weights(mixes), x.rows(2, "terms", plan.terms()),
+       x.like_streams(3, "cotangent", 1).grouped<const void>(),
        x.result_streams(0, "gradient", x.streams.count).data<void>(),
        sums.expect({{x.groups}, {plan.splits}, {mixes}, {x.depth()}}).data<float>(), mixes,
        plan.splits},

@@ -164,7 +164,12 @@ ABSENT = np.zeros(0, "float32")
 def every_operand(op, rng):
     """A bfloat16 call that leaves out none."""
     if op not in OPS:
-        sizes = {"opm_update": (9, 16, 2, 128), "morpho_attention": (9, 16, 2, 8)}
+        sizes = {
+            "opm_update": (9, 16, 2, 128),
+            "morpho_attention": (9, 16, 2, 8),
+            "pre_norm_fn": (33, 4, 16),
+            "head": (9, 4, 15),
+        }
         usual = (9, 4, 16) if hasattr(voltur.mhc, op) else (9, 16, 8)
         return getattr(Draw("bfloat16"), op)(*sizes.get(op, usual))
     args = [x.astype(jnp.bfloat16) if x.dtype == "float16" else x for x in operands(op, rng)]
@@ -216,6 +221,7 @@ HANDLERS = {
     "post": "mhc_mix mhc_mix_backward",
     "pre": "mhc_kept mhc_gates_backward mhc_projection_backward",
     "pre_norm_fn": "mhc_projection mhc_gates",
+    "head": "mhc_direct_projection",
 }
 
 

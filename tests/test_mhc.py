@@ -56,7 +56,7 @@ def test_golden(everywhere, name):
 
 @pytest.mark.parametrize(
     ("dtype", "sizes"),
-    [("bfloat16", (37, 4, 1032)), ("float16", (19, 8, 37)), ("float32", (19, 3, 72))],
+    [("bfloat16", (37, 4, 1032)), ("float16", (35, 8, 37)), ("float32", (35, 3, 72))],
 )
 @pytest.mark.parametrize("op", STREAM_OPS)
 def test_results_and_gradients(everywhere, op, dtype, sizes):
@@ -75,9 +75,10 @@ def test_odd_token_counts(kernels, op, tokens):
     kernels.check_sample(getattr(Draw("bfloat16"), op)(tokens, 4, 72))
 
 
-def test_a_token_split_and_a_width_that_each_block_walks(kernels):
+def test_split_tokens_split_depths_and_other_repeats(kernels):
     kernels.check_sample(Draw().pre(259, 2, 40, sinkhorn_repeat=1, post_mult=2.0))
     kernels.check_sample(Draw("float32").pre(3, 4, 2100, sinkhorn_repeat=200))
+    kernels.check_sample(Draw().pre(6, 7, 37))
 
 
 @pytest.mark.parametrize(("width", "calls"), [(256, 1), (4096, 3)])
@@ -99,9 +100,10 @@ def test_sinkhorn_does_not_overflow(everywhere):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("width", [72, 1032])
 def test_tokens_and_weights_far_from_float16s_range(kernels, dtype, width):
-    residual, fn, scale, base = Draw(dtype).pre(6, 4, width).args
+    residual, fn, scale, base = Draw(dtype).pre(36, 4, width).args
     sizes = (
-        np.array([1e-9, 1e-5, 1, 1e5, 1e12, 0])[:, None, None] * np.geomspace(1e-3, 1, 4)[:, None]
+        np.array([1e-9, 1e-5, 1, 1e5, 1e12, 0] * 6)[:, None, None]
+        * np.geomspace(1e-3, 1, 4)[:, None]
     )
     args = (
         (residual * sizes).astype(residual.dtype),

@@ -65,12 +65,32 @@ inline MhcProjectionPlan plan_mhc_projection(Architecture architecture, int64_t 
                    warps * projection_bytes(architecture, warp_tokens, element_bytes)})};
 }
 
-// Shared memory: a row of mixes for each token, whose gates are then one thread's work.
+// For so few tokens, packing the weights would cost more than the whole product in plain float32.
+// There a block takes one column of the sums, for a few tokens and a split of the depth.
+constexpr int kFewTokens = 32;
+constexpr int kDirectTokens = 4;
+constexpr int kDirectDepth = 16 * kMhcThreads;
+
+inline MhcProjectionPlan plan_direct_projection(int64_t groups, int64_t tokens, int64_t depth,
+                                                int64_t mixes) {
+  require_within("the number of mixes", mixes, kMaxMixes);
+  const int splits = divide_up(depth, kDirectDepth);
+  return {splits, kDirectDepth / kSlab,
+          checked({groups * divide_up(tokens, kDirectTokens) * splits * (mixes + 1), kMhcThreads,
+                   kMhcThreads / kWarpSize * kDirectTokens * 4})};
+}
+
+// Shared memory: the parameters, and a row of mixes for each token, whose gates are then one
+// thread's work. Where registers allow, the row's sums each have a thread.
+constexpr int kGateParameterBytes = (4 + kMaxMixes) * 4;
 constexpr int kGateTokens = kWarpSize;
 constexpr int kGatePitch = kMaxMixes + 1;
-inline Launch plan_gates(int64_t groups, int64_t tokens) {
-  return checked(
-      {groups * divide_up(tokens, kGateTokens), 2 * kMhcThreads, kGateTokens * kGatePitch * 4});
+constexpr int gate_threads(int streams) {
+  return streams <= kFewStreams ? kGateTokens * kPassColumns : 256;
+}
+inline Launch plan_gates(int64_t groups, int64_t tokens, int streams) {
+  return checked({groups * divide_up(tokens, kGateTokens), gate_threads(streams),
+                  kGateParameterBytes + kGateTokens * kGatePitch * 4});
 }
 
 struct GatesBackwardPlan {
@@ -78,25 +98,31 @@ struct GatesBackwardPlan {
   Launch launch;
 };
 
-// Shared memory: the divisors of every step of each token's Sinkhorn.
+// Shared memory: the parameters, and the divisors of every step of each token's Sinkhorn.
 inline GatesBackwardPlan plan_gates_backward(int64_t groups, int64_t tokens, int streams,
                                              int repeat) {
   const int token_bytes = 2 * std::max(repeat, 1) * streams * 4;
   const int block_tokens = std::min((32 << 10) / token_bytes, kWarpSize);
   return {block_tokens, checked({groups * divide_up(tokens, block_tokens), kWarpSize,
-                                 block_tokens * token_bytes})};
+                                 kGateParameterBytes + block_tokens * token_bytes})};
 }
 
 // Where a patch of tokens fits in shared memory, one kernel projects, gates and applies, reading
 // them once. With fewer tokens a block, the weights would cost more traffic than a second read.
-constexpr int kKeptWarps = 8;
-constexpr int kKeptTableBytes = kPatch * (kPassColumns + kMaxStreams) * 4;
+constexpr int kMaxKeptWarps = 8;
+constexpr int kKeptTableBytes =
+    round_up(kGateParameterBytes + kPatch * (kPassColumns + kMaxStreams) * 4, 128);
 inline Launch plan_kept(Architecture architecture, int64_t groups, int64_t tokens, int64_t depth,
                         int element_bytes) {
-  const int64_t bytes = kKeptWarps * projection_bytes(architecture, kPatch, element_bytes) +
-                        kKeptTableBytes + kPatch * depth * element_bytes;
-  return {groups * divide_up(tokens, kPatch), kKeptWarps * kWarpSize,
-          static_cast<int>(std::min<int64_t>(bytes, 1 << 30))};
+  const auto bytes = [&](int warps) {
+    return warps * projection_bytes(architecture, kPatch, element_bytes) + kKeptTableBytes +
+           kPatch * depth * element_bytes;
+  };
+  // A block's phases follow each other, so two small blocks do better than a large one.
+  const bool two_fit = 2 * bytes(kMaxKeptWarps / 2) <= planned_card(architecture).shared_bytes;
+  const int warps = kMaxKeptWarps >> two_fit;
+  return {groups * divide_up(tokens, kPatch), warps * kWarpSize,
+          static_cast<int>(std::min<int64_t>(bytes(warps), 1 << 30))};
 }
 
 inline bool keeps_tokens(Architecture architecture, int64_t streams, int64_t width, int64_t mixes,
@@ -125,7 +151,7 @@ inline MhcBackwardPlan plan_mhc_backward(int64_t groups, int64_t tokens, int64_t
   const bool wide = mixes <= kPassMixes && width % 4 == 0;
   MhcBackwardPlan plan{!wide ? kMaxMixes : mixes <= 8 ? 8 : kPassMixes, wide ? 4 : 1, 0, {}};
   const int64_t tiles = divide_up(streams * width, plan.columns * kMhcThreads);
-  plan.splits = std::clamp<int64_t>(512 / tiles, 1, divide_up(tokens, 2 * kTermTokens));
+  plan.splits = std::clamp<int64_t>(256 / tiles, 1, divide_up(tokens, 2 * kTermTokens));
   plan.launch =
       checked({groups * tiles * plan.splits, kMhcThreads, kTermTokens * plan.terms() * 4});
   return plan;

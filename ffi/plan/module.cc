@@ -98,6 +98,9 @@ NB_MODULE(_plan, m) {
   m.def("keeps_tokens", [](int sm, int64_t streams, int64_t width, int64_t mixes, int bytes) {
     return keeps_tokens(Architecture{sm}, streams, width, mixes, bytes);
   });
+  m.attr("FEW_TOKENS") = kFewTokens;
+  m.def("direct_splits",
+        [](int64_t depth) { return plan_direct_projection(1, 1, depth, 1).splits; });
   m.def("mhc_splits", [](int sm, int64_t tokens, int64_t depth, int64_t mixes, int bytes) {
     return plan_mhc_projection(Architecture{sm}, 1, tokens, depth, mixes, bytes).splits;
   });

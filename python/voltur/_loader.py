@@ -16,7 +16,7 @@ HANDLERS = (
     *("attention", "attention_backward", "attention_bias_gradient", "attention_rescale"),
     *("gated_dual_proj", "gated_dual_proj_backward", "outer_update", "morpho_projection"),
     *("mhc_mix", "mhc_mix_backward", "mhc_gates", "mhc_gates_backward"),
-    *("mhc_projection", "mhc_projection_backward", "mhc_kept"),
+    *("mhc_projection", "mhc_projection_backward", "mhc_direct_projection", "mhc_kept"),
     *("linear", "transition", "triangle_output", "norm", "norm_backward"),
 )
 

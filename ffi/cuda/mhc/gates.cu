@@ -4,18 +4,21 @@
 namespace voltur {
 
 template <int kMost>
-VOLTUR_KERNEL(2 * plan::kMhcThreads, 1)
+VOLTUR_KERNEL(plan::gate_threads(kMost), 1)
 gates_kernel(const GateArguments args) {
   using plan::kGateTokens, plan::kPassColumns, plan::kPassMixes;
   uint32_t group = block_index();
   const int first = take_digit(group, (args.tokens + kGateTokens - 1) / kGateTokens) * kGateTokens;
   const int tokens = std::min(args.tokens - first, int{kGateTokens}), mixes = args.gates.mixes;
   const float* input = in_group<float>(args.input, group);
-  const auto row = [](int token) { return 4 * token * plan::kGatePitch; };
+  const auto row = [](int token) {
+    return plan::kGateParameterBytes + 4 * token * plan::kGatePitch;
+  };
+  stage_parameters(args.gates, group, 0, plan::gate_threads(kMost));
 
   const int columns = mixes + (args.splits > 0), passes = (mixes + kPassMixes - 1) / kPassMixes;
   const int64_t pass_floats = int64_t{args.tokens} * kPassColumns;
-  for (int n = thread_index(); n < tokens * columns; n += 2 * plan::kMhcThreads) {
+  for (int n = thread_index(); n < tokens * columns; n += plan::gate_threads(kMost)) {
     const int token = n / columns, k = n % columns;
     const float* part = input + int64_t{first + token} * kPassColumns +
                         (k == mixes ? kPassMixes : k / kPassMixes * pass_floats + k % kPassMixes);
@@ -32,7 +35,7 @@ gates_kernel(const GateArguments args) {
   const uint32_t own = row(thread_index());
   const int64_t token = int64_t{group} * args.tokens + first + thread_index();
   if (args.splits > 0) normalise_sums(args.normalised, own, mixes, mixes, token);
-  const Logits logits(args.gates, group, [&](int k) { return shared_load<float>(own + 4 * k); });
+  const Logits logits(args.gates, 0, [&](int k) { return shared_load<float>(own + 4 * k); });
   if (args.gates.pre != nullptr) write_pre(args.gates, logits, token, [](int, float) {});
   write_post_and_comb<kMost>(args.gates, logits, token);
 }
@@ -68,10 +71,12 @@ gates_backward_kernel(const GateBackwardArguments args) {
   const int64_t token =
       take_digit(group, (args.tokens + block_tokens - 1) / block_tokens) * block_tokens +
       thread_index();
+  stage_parameters(gates, group, 0, kWarpSize);
+  sync_warp();
   if (thread_index() >= uint32_t(block_tokens) || token >= args.tokens) return;
   const float* mixes = in_group<float>(args.mixes, group) + token * gates.mixes;
   float* gradient = args.gradient + (group * int64_t{args.tokens} + token) * gates.mixes;
-  const Logits logits(gates, group, [&](int k) { return global_load<float>(mixes + k); });
+  const Logits logits(gates, 0, [&](int k) { return global_load<float>(mixes + k); });
 
   const auto through_sigmoid = [&](Part part, const Grouped<const float*>& cotangent,
                                    float factor) {
@@ -89,29 +94,30 @@ gates_backward_kernel(const GateBackwardArguments args) {
   if (gates.comb.data == nullptr) return;
 
   const float* upstream = in_group<float>(gates.comb, group) + token * n * n;
-  Square<kMost> cotangent(n, [&](int i) { return global_load<float>(upstream + i); });
-  if (gates.repeat > 0) {
-    const auto entry = [&](int step, int line) {
-      return 4 * ((step * n + line) * block_tokens + thread_index());
-    };
-    Square<kMost> y(n, [&](int i) { return logits(kComb, i); });
-    y.sinkhorn(gates.repeat, gates.sinkhorn_eps, [&](int step, int line, float divisor) {
-      shared_store(entry(step, line), divisor);
-    });
+  const auto read_cotangent = [&] {
+    return Square<kMost>(n, [&](int i) { return global_load<float>(upstream + i); });
+  };
+  gradient += logits.index(kComb, 0);
+  if (gates.repeat == 0) return read_cotangent().store(gradient);
+  const auto entry = [&](int step, int line) {
+    return plan::kGateParameterBytes + 4 * ((step * n + line) * block_tokens + thread_index());
+  };
+  Square<kMost> y(n, [&](int i) { return logits(kComb, i); });
+  y.sinkhorn(gates.repeat, gates.sinkhorn_eps,
+             [&](int step, int line, float divisor) { shared_store(entry(step, line), divisor); });
+  Square<kMost> cotangent = read_cotangent();
 #pragma unroll 1
-    for (int step = 2 * gates.repeat - 2;; step -= 2) {
-      undo_step<false>(y, cotangent,
-                       [&](int line) { return shared_load<float>(entry(step, line)); });
-      if (step == 0) break;
-      undo_step<true>(y, cotangent,
-                      [&](int line) { return shared_load<float>(entry(step - 1, line)); });
-    }
-    y = Square<kMost>(n, [&](int i) { return logits(kComb, unhoisted(i)); });
-    y.softmax();
-    undo_step<true>(y, cotangent, [](int) { return 1.0f; });
-    y.for_each([&](int i, int j) { cotangent.at[i][j] *= y.at[i][j]; });
+  for (int step = 2 * gates.repeat - 2;; step -= 2) {
+    undo_step<false>(y, cotangent, [&](int line) { return shared_load<float>(entry(step, line)); });
+    if (step == 0) break;
+    undo_step<true>(y, cotangent,
+                    [&](int line) { return shared_load<float>(entry(step - 1, line)); });
   }
-  cotangent.store(gradient + logits.index(kComb, 0));
+  y.for_each(
+      [&](int i, int j) { y.at[i][j] -= y.holds(i, j) ? gates.sinkhorn_eps : 0; });  // the softmax
+  undo_step<true>(y, cotangent, [](int) { return 1.0f; });
+  y.for_each([&](int i, int j) { cotangent.at[i][j] *= y.at[i][j]; });
+  cotangent.store(gradient);
 }
 
 void launch_gates(const plan::Launch& shape, const GateArguments& args, Stream stream) {

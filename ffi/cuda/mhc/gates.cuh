@@ -18,9 +18,16 @@ struct Square {
     for (int n = 0; n < kMost * kMost; ++n) visit(n / kMost, n % kMost);
   }
 
+  // Calls visit(i, j, whether that is no padding, its index without the padding).
+  template <class Visit>
+  VOLTUR_DEVICE void for_each_index(Visit visit) const {
+    const int n = unhoisted(size);  // or all the indices would stay in registers
+    for_each([&](int i, int j) { visit(i, j, i < n && j < n, i * n + j); });
+  }
+
   template <class Read>
   VOLTUR_DEVICE Square(int size, Read read) : size(size) {
-    for_each([&](int i, int j) { at[i][j] = holds(i, j) ? read(i * size + j) : 0; });
+    for_each_index([&](int i, int j, bool held, int index) { at[i][j] = held ? read(index) : 0; });
   }
 
   VOLTUR_DEVICE bool holds(int i, int j) const { return i < size && j < size; }
@@ -32,8 +39,8 @@ struct Square {
   }
 
   VOLTUR_DEVICE void store(float* target) const {
-    for_each([&](int i, int j) {
-      if (holds(i, j)) global_store(target + i * size + j, at[i][j]);
+    for_each_index([&](int i, int j, bool held, int index) {
+      if (held) global_store(target + index, at[i][j]);
     });
   }
 
@@ -81,12 +88,24 @@ struct Square {
 
 enum Part { kPre, kPost, kComb };
 
-// read(k) gives mix k. This gives entry(part, index): mix * scale + base.
+// Copies the three scales and then the base to shared memory, ahead of a barrier.
+template <class Pointer>
+VOLTUR_DEVICE void stage_parameters(const Gates<Pointer>& gates, int group, uint32_t offset,
+                                    int threads) {
+  for (int n = thread_index(); n < 3 + gates.mixes; n += threads) {
+    const float* source = n < 3 ? in_group<float>(gates.scale, group) + n
+                                : in_group<float>(gates.base, group) + (n - 3);
+    shared_store(offset + 4 * n,
+                 gates.scale.data == nullptr ? float(n < 3) : global_load<float>(source));
+  }
+}
+
+// From those and read(k), which gives mix k, this gives mix * scale + base.
 template <class Pointer, class Read>
 class Logits {
  public:
-  VOLTUR_DEVICE Logits(const Gates<Pointer>& gates, int group, Read read)
-      : gates_(gates), group_(group), read_(read) {}
+  VOLTUR_DEVICE Logits(const Gates<Pointer>& gates, uint32_t parameters, Read read)
+      : gates_(gates), parameters_(parameters), read_(read) {}
 
   // The parts that there are stand in this order, and end the mixes with comb.
   VOLTUR_DEVICE int index(Part part, int i) const {
@@ -96,14 +115,13 @@ class Logits {
 
   VOLTUR_DEVICE float operator()(Part part, int i) const {
     const int k = index(part, i);
-    if (gates_.scale.data == nullptr) return read_(k);
-    return fmaf(read_(k), global_load<float>(in_group<float>(gates_.scale, group_) + part),
-                global_load<float>(in_group<float>(gates_.base, group_) + k));
+    return fmaf(read_(k), shared_load<float>(parameters_ + 4 * part),
+                shared_load<float>(parameters_ + 4 * (3 + k)));
   }
 
  private:
   const Gates<Pointer>& gates_;
-  int group_;
+  uint32_t parameters_;
   Read read_;
 };
 

@@ -62,6 +62,13 @@ struct ProjectionArguments {
   int splits, split_slabs, passes;
 };
 
+struct DirectArguments {
+  Streams streams;
+  Grouped<const float*> weights;  // [mixes, depth]
+  float* sums;                    // as above
+  int splits, mixes;
+};
+
 struct GateArguments {
   Grouped<const float*> input;  // those sums, or with no splits the mixes
   int tokens, splits;
@@ -75,6 +82,7 @@ struct KeptArguments {
   Normalised normalised;
   Gates<float*> gates;
   void* output;  // [group, tokens, width]
+  int warps;
 };
 
 struct GateBackwardArguments {
@@ -99,6 +107,7 @@ void launch_mix_backward(const plan::Launch&, const MixBackwardArguments&, Strea
 void launch_gates(const plan::Launch&, const GateArguments&, Stream);
 void launch_gates_backward(const plan::Launch&, const GateBackwardArguments&, Stream);
 void launch_mhc_projection(const plan::Launch&, const ProjectionArguments&, Stream);
+void launch_direct_projection(const plan::Launch&, const DirectArguments&, Stream);
 void launch_kept(const plan::Launch&, const KeptArguments&, Stream);
 void launch_mhc_projection_backward(const plan::MhcBackwardPlan&,
                                     const ProjectionBackwardArguments&, Stream);

@@ -31,37 +31,41 @@ mhc_projection_kernel(const ProjectionArguments args) {
   }
 }
 
-// Shared memory: the warps' own, the tokens' sums, their `pre` gates, and the tokens.
+// Shared memory: the parameters, the tokens' sums, their `pre` gates, the warps' own, and the
+// tokens.
 template <class T>
-VOLTUR_KERNEL(plan::kKeptWarps* kWarpSize,
-              kArchitecture == plan::Architecture::kSm80 && sizeof(T) == 2 ? 2 : 1)
+VOLTUR_KERNEL(plan::kMaxKeptWarps* kWarpSize,
+              kArchitecture != plan::Architecture::kSm70 && sizeof(T) == 2 ? 2 : 1)
 kept_projection_kernel(const KeptArguments args) {
   using Projection = WarpProjection<T, kPatch>;
-  constexpr int kWarps = plan::kKeptWarps, kCount = Run<T>::kCount;
-  constexpr uint32_t kSums = kWarps * Projection::kBytes, kPre = kSums + 4 * kPatch * kPassColumns;
+  constexpr int kCount = Run<T>::kCount;
+  constexpr uint32_t kSums = plan::kGateParameterBytes, kPre = kSums + 4 * kPatch * kPassColumns;
+  const int warps = args.warps;
+  const auto own_bytes = [](int warp) { return plan::kKeptTableBytes + warp * Projection::kBytes; };
   const Streams& streams = args.streams;
   const int warp = warp_index(), width = streams.width, depth = streams.count * width;
   uint32_t group = block_index();
   const int first = take_digit(group, (streams.tokens + kPatch - 1) / kPatch) * kPatch;
   const int tokens = std::min(streams.tokens - first, int{kPatch});
   const auto kept = [&](int token, int column) {
-    return kSums + plan::kKeptTableBytes + (token * depth + column) * uint32_t{sizeof(T)};
+    return own_bytes(warps) + (token * depth + column) * uint32_t{sizeof(T)};
   };
   const auto pre = [](int token, int i) { return kPre + 4 * (token * plan::kMaxStreams + i); };
 
-  const int warp_slabs = (depth + kWarps * kSlab - 1) / (kWarps * kSlab);
-  Projection projection(warp * Projection::kBytes);
+  const int warp_slabs = (depth + warps * kSlab - 1) / (warps * kSlab);
+  Projection projection(own_bytes(warp));
   projection.template run<true>(flat_tokens<T>(streams, group, first), args.weights, group, 0,
                                 warp * warp_slabs, (warp + 1) * warp_slabs,
                                 [&](int token, int column, const Chunk& chunk) {
                                   if (column < depth) shared_store(kept(token, column), chunk);
                                 });
+  stage_parameters(args.gates, group, 0, warps * kWarpSize);
   projection.finish(args.weights, group, 0);
   sync_block();
-  for (int n = thread_index(); n < kPatch * kPassColumns; n += kWarps * kWarpSize) {
+  for (int n = thread_index(); n < kPatch * kPassColumns; n += warps * kWarpSize) {
     float sum = 0;
-#pragma unroll
-    for (int w = 0; w < kWarps; ++w) sum += shared_load<float>(w * Projection::kBytes + 4 * n);
+#pragma unroll 4
+    for (int w = 0; w < warps; ++w) sum += shared_load<float>(own_bytes(w) + 4 * n);
     shared_store(kSums + 4 * n, sum);
   }
   sync_block();
@@ -69,7 +73,7 @@ kept_projection_kernel(const KeptArguments args) {
   const int64_t first_of_all = int64_t{group} * streams.tokens + first;
   const bool gates_a_token = thread_index() < uint32_t(tokens);
   const uint32_t own = kSums + 4 * thread_index() * kPassColumns;
-  const Logits logits(args.gates, group, [&](int k) { return shared_load<float>(own + 4 * k); });
+  const Logits logits(args.gates, 0, [&](int k) { return shared_load<float>(own + 4 * k); });
   if (gates_a_token) {
     normalise_sums(args.normalised, own, args.gates.mixes, kPassMixes,
                    first_of_all + thread_index());
@@ -83,7 +87,7 @@ kept_projection_kernel(const KeptArguments args) {
     return;
   }
   for (int n = (thread_index() - kWarpSize) * kCount; n < tokens * width;
-       n += (kWarps - 1) * kWarpSize * kCount) {
+       n += (warps - 1) * kWarpSize * kCount) {
     const int token = n / width;
     float sums[kCount] = {}, values[kCount];
     for (int i = 0; i < streams.count; ++i) {

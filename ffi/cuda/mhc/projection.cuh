@@ -23,9 +23,11 @@ class WarpProjection {
   static constexpr int kCount = Run<T>::kCount, kLanes = 8;  // that share a token
   static constexpr int kParts = sizeof(T) / 2;  // of a number, and of a lane's share of a slab
   static constexpr int kRows = kTokens * kLanes / kWarpSize;  // of one lane
-  static constexpr int kFarAhead = 3;                         // slabs on their way to L2
-  // A wmma operand takes twice the registers, so fewer are read ahead.
-  static constexpr int kUnrolledSteps = sizeof(PatchOperand) > sizeof(Chunk) ? 2 : 4;
+  // Of weights read ahead. wmma's take twice the registers, and a patch of tokens leaves fewer.
+  static constexpr int kUnrolledSteps = sizeof(PatchOperand) > sizeof(Chunk) ||
+                                                (kTokens == kPatch && !kCopiesAreAsync)
+                                            ? 2
+                                            : 4;
   static constexpr int kSlabWeights = kSlab * kPassPatches * kPatch;
 
  public:
@@ -56,9 +58,6 @@ class WarpProjection {
         keep(row(n / kParts), slab * kSlab + column(n % kParts),
              runs_[n / kParts][n % kParts].bits);
       }
-      const int far = (slab + kFarAhead) * kSlab;
-      if (slab + kFarAhead < end_slab && lane_index() < kTokens && x.holds(lane_index(), far))
-        prefetch_line(x.at(lane_index(), far));
       land();
       fetch<kWhole>(share, slab + 1);
       sync_warp();

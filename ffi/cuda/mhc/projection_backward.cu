@@ -4,14 +4,25 @@
 
 namespace voltur {
 
+template <class T, class Bits, int kCount>
+VOLTUR_DEVICE void widen(const Bits& bits, float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (sizeof(T) == 2 && kCount > 1) {
+      if (i % 2 == 0) unpack<T>(bits.word[i / 2], values[i], values[i + 1]);
+    } else {
+      values[i] = to_float(bit_cast<Vector<T, kCount>>(bits).element[i]);
+    }
+  }
+}
+
 template <class T, int kMixes, int kColumns>
 VOLTUR_KERNEL(plan::kMhcThreads, 2)
 mhc_backward_kernel(const ProjectionBackwardArguments args) {
   using plan::kMhcThreads, plan::kTermTokens;
   using Columns = Vector<T, kColumns>;
   constexpr int kTerms = plan::MhcBackwardPlan{kMixes, kColumns, 0, {}}.terms();
-  // Tokens whose reads are in flight: to registers, which are scarce, and to L2.
-  constexpr int kAhead = kColumns == 1 ? 1 : 2, kFarAhead = 8;
+  constexpr int kPrefetched = 8;  // tokens on their way to L2; registers hold only the next
   const int width = args.streams.width, depth = args.streams.count * width;
   uint32_t group = block_index();
   const int tile =
@@ -33,26 +44,30 @@ mhc_backward_kernel(const ProjectionBackwardArguments args) {
 
   using Bits =
       std::conditional_t<kColumns == 1, Columns, Words<std::max<int>(sizeof(Columns) / 4, 1)>>;
-  Bits held[kAhead] = {}, applied[kAhead] = {};
+  Bits held{}, applied{};
   const T* next = in_group<T>(args.streams.data, group) + first * depth + column;
   const T* next_applied =
       in_group<T>(args.applied, group) + first * width + (column - stream * width);
-  const auto fetch = [&](int slot, int token) {
-    if (token < tokens) held[slot] = global_load<Bits>(next);
-    if (token < tokens && args.applied.data != nullptr)
-      applied[slot] = global_load<Bits>(next_applied);
-    if (token + kFarAhead < tokens) prefetch_line(next + int64_t{kFarAhead} * depth);
+  const auto fetch = [&](int token) {
+    if (token < tokens) held = global_load<Bits>(next);
+    if (token < tokens && args.applied.data != nullptr) applied = global_load<Bits>(next_applied);
     next += depth;
     next_applied += width;
   };
-#pragma unroll
-  for (int slot = 0; slot < kAhead; ++slot) fetch(slot, slot);
+  // The lanes that share a cache line each take another token or array.
+  const auto prefetch = [&](int token) {
+    const int ahead = kPrefetched + lane_index() % kPrefetched;
+    if (token + 1 + ahead >= tokens) return;
+    const bool other = (lane_index() & kPrefetched) && args.applied.data != nullptr;
+    prefetch_line(other ? next_applied + int64_t{ahead} * width : next + int64_t{ahead} * depth);
+  };
+  fetch(0);
 
   T* target = static_cast<T*>(args.gradient) +
               (group * int64_t{args.streams.tokens} + first) * depth + column;
   const bool writes = exists && args.gradient != nullptr;
 #pragma unroll 1
-  for (int token = 0; token < tokens; token += kAhead) {
+  for (int token = 0; token < tokens;) {
     if (token % kTermTokens == 0) {
       const float* terms = in_group<float>(args.terms, group) + (first + token) * kTerms;
       const int floats = std::min(tokens - token, int{kTermTokens}) * kTerms;
@@ -63,20 +78,18 @@ mhc_backward_kernel(const ProjectionBackwardArguments args) {
       }
       sync_block();
     }
-#pragma unroll
-    for (int slot = 0; slot < kAhead; ++slot) {
-      if (token + slot >= tokens) break;
-      const uint32_t row = 4 * kTerms * (token % kTermTokens + slot);
+    prefetch(token);
+    uint32_t row = 4 * kTerms * (token % kTermTokens);
+#pragma unroll 1
+    for (const int end = std::min(token + kPrefetched, tokens); token < end; row += 4 * kTerms) {
       const float gate = shared_load<float>(row + 4 * (kMixes + stream));
       const float self = shared_load<float>(row + 4 * (kMixes + plan::kMaxStreams));
-      float x[kColumns], gradient[kColumns];
+      float x[kColumns], upstream[kColumns], gradient[kColumns];
+      widen<T>(held, x);
+      widen<T>(applied, upstream);
 #pragma unroll
-      for (int c = 0; c < kColumns; ++c) {
-        x[c] = to_float(bit_cast<Columns>(held[slot]).element[c]);
-        gradient[c] =
-            fmaf(gate, to_float(bit_cast<Columns>(applied[slot]).element[c]), self * x[c]);
-      }
-      fetch(slot, token + slot + kAhead);
+      for (int c = 0; c < kColumns; ++c) gradient[c] = fmaf(gate, upstream[c], self * x[c]);
+      fetch(++token);
 #pragma unroll
       for (int k = 0; k < kMixes; k += 4) {
         const auto terms = shared_load<Vector<float, 4>>(row + 4 * k);

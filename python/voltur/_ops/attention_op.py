@@ -283,7 +283,9 @@ class Attention:
         given, want = Operands(*operands), Operands(*wanted)
         top, total = jnp.split(statistics, 2, -1)
         alive = total != 0
-        delta = jnp.where(alive, self.by_head(products.sum(-1, keepdims=True)), 0)
+        # Or XLA takes this sum inside the concatenation below, at a fifth of the speed.
+        sums = jax.lax.optimization_barrier(products.sum(-1, keepdims=True))
+        delta = jnp.where(alive, self.by_head(sums), 0)
 
         x, cotangent, bound, factors = self._in_range(
             library, self._stored(given), _whole_chunks(upstream)

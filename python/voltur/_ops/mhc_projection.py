@@ -32,6 +32,20 @@ def _packed(library: Library, fn: jax.Array) -> Arrays:
     return packing.in_patches(library, weights, 2 * _plan.PASS_MIXES), units
 
 
+def _partial_sums(library: Library, streams: jax.Array, fn: jax.Array) -> Any:
+    tokens, (count, depth) = len(streams), fn.shape
+    weights: Arrays
+    if tokens <= _plan.FEW_TOKENS:
+        handler, weights, splits = "mhc_direct_projection", (fn,), _plan.direct_splits(depth)
+    else:
+        handler, weights = "mhc_projection", _packed(library, fn)
+        splits = _plan.mhc_splits(library.sm, tokens, depth, count, streams.dtype.itemsize)
+    shape = splits, -(-count // _plan.PASS_MIXES), tokens, _plan.PASS_MIXES + 1
+    return call_handler(library, handler, (streams, *weights), ((shape, "float32"),), mixes=count)[
+        0
+    ]
+
+
 @dataclass(frozen=True)
 class Projection:
     """Operands: the streams, fn, and the gates' scale and base. Results: if there are gates, the
@@ -82,7 +96,6 @@ class Projection:
         given, fn, scale, base = operands
         streams, (count, depth) = by_token(given, 2), fn.shape
         (tokens, n, width), size = streams.shape, streams.dtype.itemsize
-        weights = _packed(library, fn)
         kinds = (
             *self.gates.kinds(tokens),
             ((tokens, count), "float32") if self.records or not self.gates.parts else None,
@@ -91,21 +104,14 @@ class Projection:
         numbers = self.gates.attributes(count) | {"depth": depth, "norm_eps": self.eps}
         if self.gates.parts and _plan.keeps_tokens(library.sm, n, width, count, size):
             *tables, applied = call_handler(
-                *(library, "mhc_kept", (streams, *weights, scale, base)),
+                *(library, "mhc_kept", (streams, *_packed(library, fn), scale, base)),
                 (*kinds, ((tokens, 1, width), streams.dtype)),
                 **numbers,
             )
         else:
-            splits = _plan.mhc_splits(library.sm, tokens, depth, count, size)
-            kind = (splits, len(weights[0]), tokens, _plan.PASS_MIXES + 1), "float32"
-            sums = call_handler(
-                library, "mhc_projection", (streams, *weights), (kind,), mixes=count
-            )
-            tables = list(
-                call_handler(
-                    library, "mhc_gates", (*sums, scale, base), kinds, **numbers, splits=splits
-                )
-            )
+            sums = _partial_sums(library, streams, fn)
+            arrays, numbers["splits"] = (sums, scale, base), len(sums)
+            tables = list(call_handler(library, "mhc_gates", arrays, kinds, **numbers))
             applied = None
             if self.gates.parts:
                 (applied,) = APPLY.forward(library, (streams, None, tables[0][..., None], None))
