@@ -6,8 +6,10 @@ endif()
 
 set(ffi ${PROJECT_SOURCE_DIR}/ffi)
 set(handler_sources ${ffi}/exports.cc ${ffi}/handler.cc ${ffi}/attention.cc ${ffi}/norm.cc
-                    ${ffi}/mhc.cc ${ffi}/panel.cc ${ffi}/projection.cc ${ffi}/single_product.cc)
-set(kernels attention/by_keys attention/by_queries attention/narrow attention/wide attention/small
+                    ${ffi}/mhc.cc
+                    ${ffi}/paged.cc ${ffi}/panel.cc ${ffi}/projection.cc ${ffi}/single_product.cc)
+set(kernels paged/prefill paged/decoding paged/append paged/combine
+            attention/by_keys attention/by_queries attention/narrow attention/wide attention/small
             attention/bias_gradient attention/rescale common/device norm/forward norm/backward
             panel/linear panel/transition panel/triangle_output
             projection/gated projection/gated_backward projection/morpho projection/update

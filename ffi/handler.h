@@ -94,6 +94,7 @@ struct Call {
   X(mhc_mix) X(mhc_mix_backward) X(mhc_gates) X(mhc_gates_backward) \
   X(mhc_projection) X(mhc_projection_backward) X(mhc_direct_projection) X(mhc_kept) \
   X(linear) X(transition) X(triangle_output) \
+  X(paged_attention) X(paged_combine) X(append_kv) \
   X(norm) X(norm_backward)
 // clang-format on
 

@@ -3,7 +3,7 @@
 # usage: scripts/clients.sh [CLIENT...]
 set -euo pipefail
 . scripts/toolchain.sh
-[ $# -gt 0 ] || set -- colabfold alphafold3 colabdesign
+[ $# -gt 0 ] || set -- colabfold alphafold3 colabdesign smollm
 
 package='import os, voltur._plan as plan; print(os.path.dirname(plan.__file__))'
 libraries=$(python -c "$package")/lib

@@ -125,6 +125,21 @@ def test_a_sharded_batch(host, mesh, op):
     assert all(share <= 1 for share in shares_of_tolerance(actual, result, gradients).values())
 
 
+def test_a_paged_cache_sharded_by_head(host, mesh):
+    draw = Draw()
+    _, *pools, table, lengths = draw.append_kv([300, 9], 2).args
+    args = [*(draw.normal(2, 2, heads, 32) for heads in (4, 2, 2)), *pools]
+
+    def step(ops, q, k, v, *pools):
+        return ops("paged_attention")(
+            *ops("append_kv")((q, k, v), *pools, table, lengths), table, lengths
+        )
+
+    placed = place(mesh, args, [P(None, None, "model")] * 5)
+    actual = run_locally(host, lambda *args: step(host.op, *args), *placed)
+    assert_close(actual, step(lambda op: getattr(oracle, op), *args))
+
+
 def test_one_key_head_gets_the_gradients_of_all_shards(host, rng, mesh):
     args = [*qkv(rng, 2, 4, key_heads=1, dtype="float16"), normal(rng, 2, 1, 1, 40)]
     placed = place(mesh, args, [BY_HEAD] + [P("data")] * 3)

@@ -16,6 +16,8 @@ def half(*shape):
 
 
 Q, W = half(2, 5, 4, 8), half(8, 6)
+POOL = half(3, 16, 2, 8)
+CACHE = {"k_pages": POOL, "v_pages": POOL, "page_table": [[0], [1]], "lengths": [5, 5]}
 VALID = {
     "dot_product_attention": {"query": Q, "key": Q, "value": Q},
     "layer_norm": {"x": half(3, 8)},
@@ -46,8 +48,30 @@ VALID = {
         "post_mix": half(5, 2, 1),
         "comb_mix": half(5, 2, 2),
     },
+    "paged_attention": {"query": Q} | CACHE,
+    "append_kv": {"qkv": half(2, 5, 64)} | CACHE,
 }
 BAD = {
+    "paged_attention": [
+        ({"query": half(2, 5, 4, 16)}, ValueError, "query has shape .*dim = 8"),
+        ({"query": half(2, 5, 3, 8)}, ValueError, "k_pages has 2 heads; expected a divisor"),
+        ({"query": Q.astype("float32")}, TypeError, "k_pages has dtype float16; expected int8 or"),
+        ({"v_pages": half(4, 16, 2, 8)}, ValueError, "v_pages has shape .*pages = 3"),
+        ({"page_table": half(2, 1)}, TypeError, "page_table has dtype float16"),
+        ({"lengths": np.arange(3)}, ValueError, "lengths has shape .*batch = 2"),
+        ({"k_scale": 1.0}, ValueError, "k_scale is 1.0; expected one for int8 pages"),
+        (dict.fromkeys(("k_pages", "v_pages"), POOL.astype("int8")), ValueError, "k_scale is None"),
+        ({"window": 0}, ValueError, "window is 0; expected at least 1"),
+        ({"sink_tokens": -1}, ValueError, "sink_tokens is -1"),
+        ({"alibi_slopes": half(2)}, ValueError, "alibi_slopes has shape"),
+    ],
+    "append_kv": [
+        ({"qkv": half(2, 5, 60)}, ValueError, "qkv has width 60; expected heads of 8, and 32 for"),
+        ({"qkv": (Q, Q)}, ValueError, "qkv has 2 parts"),
+        ({"qkv": (Q, Q, Q)}, ValueError, "k has shape .*key_heads = 2"),
+        ({"cos": half(9, 4)}, TypeError, "sin is a NoneType"),
+        ({"cos": half(9, 8), "sin": half(9, 8)}, ValueError, "cos has shape .*rows of 1 to 4"),
+    ],
     "morpho_attention": [
         ({"num_heads": 3}, ValueError, "num_heads is 3; expected a divisor"),
         ({"cube_m": 4}, ValueError, r"w_phi has shape \(8, 6\).*cube_m = 8"),
@@ -170,6 +194,7 @@ def every_operand(op, rng):
             "pre_norm_fn": (33, 4, 16),
             "head": (9, 4, 15),
         }
+        sizes |= {"paged_attention": ([300, 9], 2), "append_kv": ([20, 9], 2, (32, 32), 32, True)}
         usual = (9, 4, 16) if hasattr(voltur.mhc, op) else (9, 16, 8)
         return getattr(Draw("bfloat16"), op)(*sizes.get(op, usual))
     args = [x.astype(jnp.bfloat16) if x.dtype == "float16" else x for x in operands(op, rng)]
@@ -182,11 +207,11 @@ def recorded_calls(kernels, sample, monkeypatch):
     """The first call of each handler, forward and backward."""
     calls, ffi_call = {}, jax.ffi.ffi_call
 
-    def record(target, types):
+    def record(target, types, **settings):
         def call(*operands, **numbers):
             arrays = [[np.ones(x.shape, x.dtype) for x in each] for each in (operands, types)]
-            calls.setdefault(target, (arrays, numbers))
-            return ffi_call(target, types)(*operands, **numbers)
+            calls.setdefault(target, (arrays, numbers, settings))
+            return ffi_call(target, types, **settings)(*operands, **numbers)
 
         return call
 
@@ -204,7 +229,7 @@ def damaged(arrays):
     yield [*arrays, ABSENT, ABSENT]
     for i, x in enumerate(arrays):
         longer = (np.ones(x.shape + 101 * step, x.dtype) for step in np.eye(x.ndim, dtype=int))
-        for wrong in (x[0], x.astype("int8"), *longer) if x.size else ():
+        for wrong in (x[0], x.astype("int16"), *longer) if x.size else ():
             yield [*arrays[:i], wrong, *arrays[i + 1 :]]
 
 
@@ -222,6 +247,8 @@ HANDLERS = {
     "pre": "mhc_kept mhc_gates_backward mhc_projection_backward",
     "pre_norm_fn": "mhc_projection mhc_gates",
     "head": "mhc_direct_projection",
+    "paged_attention": "paged_attention paged_combine",
+    "append_kv": "append_kv",
 }
 
 
@@ -233,15 +260,21 @@ def test_every_handler_is_tried():
 def test_handlers_check_again(host, rng, monkeypatch, op):
     calls = recorded_calls(host, every_operand(op, rng), monkeypatch)
     for target in map(_loader.Library(75, host=True).target, HANDLERS[op].split()):
-        (inputs, results), numbers = calls[target]
+        (inputs, results), numbers, settings = calls[target]
 
-        def call(inputs, results, target=target, numbers=numbers):
-            jax.block_until_ready(jax.ffi.ffi_call(target, results)(*inputs, **numbers))
+        def call(inputs, results, target=target, numbers=numbers, settings=settings):
+            jax.block_until_ready(jax.ffi.ffi_call(target, results, **settings)(*inputs, **numbers))
 
         call(inputs, results)
         attempts = [([ABSENT, *inputs[1:]], results)]
         attempts += [(inputs, results, target, {})] * bool(numbers)
-        attempts += [(wrong, results) for wrong in damaged(inputs)]
+        # A wider page table is only room for longer sequences.
+        wider_table = (1, 2, 101 + inputs[2].shape[-1]) if op == "append_kv" else None
+        attempts += [
+            (wrong, results)
+            for wrong in damaged(inputs)
+            if not wider_table or wrong[2].shape != wider_table
+        ]
         # A longer first axis is only more groups, which share the operands.
         attempts += [
             (inputs, wrong)
@@ -249,5 +282,7 @@ def test_handlers_check_again(host, rng, monkeypatch, op):
             if {len(y) for y in wrong if y.size} != {102}
         ]
         for attempt in attempts:
-            with pytest.raises((ValueError, RuntimeError), match=r"voltur \w+: "):
+            with pytest.raises(
+                (ValueError, RuntimeError), match=r"voltur \w+: |input_output_alias"
+            ):
                 call(*attempt)

@@ -36,8 +36,8 @@ def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
     ):
         assert kernel.count(rf"HMMA\.{shape}\.F32") > 0, kernel.name
         assert kernel.count(r"HMMA\.\d+\.F16") == 0, kernel.name
-        if "mhc_projection_kernel" in kernel.name and "false>" in kernel.name:
-            continue  # for rows that are not whole chunks
+        if re.search("mhc_projection_kernel.*false>|signed char", kernel.name):
+            continue  # these read no whole chunks of their large operand
         assert kernel.count(r"(LDG\.E|LDGSTS).*\.128") > 0, kernel.name
 
 

@@ -6,6 +6,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <memory>
@@ -168,8 +169,10 @@ void run_block() {
 void forget_buffers() { buffers.clear(); }
 
 void declare_buffer(void* data, size_t bytes, bool is_result) {
+  const auto is_here = [&](const Buffer& buffer) { return buffer.data == data; };
+  const bool in_place = std::any_of(buffers.begin(), buffers.end(), is_here);
   buffers.push_back({static_cast<char*>(data), bytes, is_result});
-  if (is_result) std::memset(data, kPoison, bytes);
+  if (is_result && !in_place) std::memset(data, kPoison, bytes);
 }
 
 void run(const plan::Launch& shape, const plan::Card& card, const std::function<void()>& kernel) {

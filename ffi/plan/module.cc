@@ -2,12 +2,14 @@
 // A refusal arrives as ValueError.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "plan/bias_gradient.h"
 #include "plan/convention.h"
 #include "plan/mhc.h"
 #include "plan/norm.h"
+#include "plan/paged.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -110,4 +112,13 @@ NB_MODULE(_plan, m) {
   m.def("mhc_backward", [](int64_t tokens, int64_t streams, int64_t width, int64_t mixes) {
     return plan_mhc_backward(1, tokens, streams, width, mixes);
   });
+
+  nb::class_<PagedProblem>(m, "Paged")
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
+                    int64_t>())
+      .def("append", plan_append)
+      .def("attention", [](const PagedProblem& problem, int sm) {
+        const PagedPlan plan = plan_paged(Architecture{sm}, problem);
+        return std::pair{plan.launch, plan.splits};
+      });
 }

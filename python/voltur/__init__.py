@@ -5,9 +5,11 @@ from voltur._devices import compute_capability, shared_memory_limit
 from voltur._dispatch import available, library_path, register_ffi_targets
 from voltur._errors import Unsupported
 from voltur._ops.alphafold import transition, triangle_attention, triangle_multiplication
+from voltur._ops.append_kv import append_kv
 from voltur._ops.attention import dot_product_attention
 from voltur._ops.morpho import morpho_attention
 from voltur._ops.norm import layer_norm, rms_norm
+from voltur._ops.paged_attention import paged_attention
 from voltur._ops.projection import gated_dual_proj
 from voltur._plan import VERSION as __version__
 
@@ -15,6 +17,7 @@ __all__ = [
     "Unsupported",
     "__version__",
     "alphafold3",
+    "append_kv",
     "available",
     "colabdesign",
     "colabfold",
@@ -25,6 +28,7 @@ __all__ = [
     "library_path",
     "mhc",
     "morpho_attention",
+    "paged_attention",
     "register_ffi_targets",
     "rms_norm",
     "shared_memory_limit",

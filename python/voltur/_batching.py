@@ -78,9 +78,17 @@ def per_group(function: Function) -> Function:
 
 
 def call_handler(
-    library: Library, handler: str, operands: Arrays, results: Arrays, **attributes: float
+    library: Library,
+    handler: str,
+    operands: Arrays,
+    results: Arrays,
+    aliases: Any = None,
+    **attributes: float,
 ) -> Arrays:
-    """Calls a handler. `results` holds a (shape, dtype) for each, or None if it is not wanted."""
+    """Calls a handler. `results` holds a (shape, dtype) for each, or None if it is not wanted.
+
+    `aliases` maps the operands that are updated in place to their results.
+    """
     numbers = {name: np.float64(value) for name, value in attributes.items()}
 
     def call(operands: Arrays) -> Arrays:
@@ -89,7 +97,10 @@ def call_handler(
             jax.ShapeDtypeStruct((_groups(operands), *r[0]), r[1]) if r else absent for r in results
         ]
         arrays = [absent if x is None else x for x in operands]
-        outputs = jax.ffi.ffi_call(library.target(handler), types)(*arrays, **numbers)
+        for index in aliases or ():
+            arrays[index] = _repeat(arrays[index], _groups(operands), 0)
+        target = jax.ffi.ffi_call(library.target(handler), types, input_output_aliases=aliases)
+        outputs = target(*arrays, **numbers)
         return tuple(y if r else None for y, r in zip(outputs, results, strict=True))
 
     return grouped(call)(tuple(operands))

@@ -21,15 +21,11 @@ from voltur._loader import Library
 from voltur._sharding import Axes
 
 
-class Op(Protocol):
+class ForwardOp(Protocol):
     """An op's static arguments, hashable, and its ways of running on validated operands."""
 
     @property
     def name(self) -> str: ...
-
-    @property
-    def recording(self) -> "Op | None":
-        """The op whose results `backward` needs, if any. They start with this op's."""
 
     def reference(self, operands: Arrays) -> Arrays: ...
 
@@ -40,6 +36,12 @@ class Op(Protocol):
         """Those of the operands and of the results."""
 
     def forward(self, library: Library, operands: Arrays) -> Arrays: ...
+
+
+class Op(ForwardOp, Protocol):
+    @property
+    def recording(self) -> "Op | None":
+        """The op whose results `backward` needs, if any. They start with this op's."""
 
     def backward(
         self,
@@ -59,33 +61,40 @@ def usual_promotion() -> Iterator[None]:
         yield
 
 
-def _launches(op: Op, operands: Arrays, backward: bool, sm: int) -> Sequence[_plan.Launch]:
+def _launches(op: ForwardOp, operands: Arrays, backward: bool, sm: int) -> Sequence[_plan.Launch]:
     if not all(isinstance(size, int) for x in jax.tree.leaves(operands) for size in x.shape):
         raise ValueError("a shape is symbolic, and the kernels are planned for known sizes")
     return op.plan(operands, sm, backward)
 
 
-def run(op: Op, implementation: str | None, operands: Arrays) -> Arrays:
+def _route(op: ForwardOp, implementation: str | None, operands: Arrays) -> "_Route | None":
     name = _dispatch.requested(implementation)
-    library = None
     if any(x is not None and x.size == 0 for x in operands):
         _dispatch.choose(op.name, name)  # the reference has nothing to compute
-    else:
-        library = _dispatch.choose(op.name, name, functools.partial(_launches, op, operands, False))
-    if library is None:
-        return tuple(_reference(op, operands))
-    return tuple(_kernels(_Route(op, library, name), operands))
+        return None
+    library = _dispatch.choose(op.name, name, functools.partial(_launches, op, operands, False))
+    return None if library is None else _Route(op, library, name)
+
+
+def run(op: Op, implementation: str | None, operands: Arrays) -> Arrays:
+    route = _route(op, implementation, operands)
+    return tuple(_reference(op, operands) if route is None else _kernels(route, operands))
+
+
+def run_without_derivatives(op: ForwardOp, implementation: str | None, operands: Arrays) -> Arrays:
+    route, operands = _route(op, implementation, operands), _guards.constant(op.name, operands)
+    return tuple(_reference(op, operands) if route is None else _forward_kernels(route, operands))
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _reference(op: Op, operands: Arrays) -> Arrays:
+def _reference(op: ForwardOp, operands: Arrays) -> Arrays:
     with usual_promotion():
         return op.reference(operands)
 
 
 @dataclass(frozen=True)
 class _Route:
-    op: Op
+    op: Any  # an Op, if it is differentiated
     library: Library
     name: str | None  # the implementation that was asked for
 
@@ -107,7 +116,7 @@ class _Route:
         # reference must be split as the kernels are, or the branches' types would differ.
         return tuple(jax.lax.platform_dependent(arrays, cuda=wrap(kernel), default=wrap(reference)))
 
-    def forward(self, op: Op, operands: Arrays) -> Arrays:
+    def forward(self, op: ForwardOp, operands: Arrays) -> Arrays:
         kernel = functools.partial(op.forward, self.library)
         return self.launch(kernel, op.reference, op.axes(operands), operands)
 
@@ -175,3 +184,8 @@ _differentiable.defvjp(_record, _pull_back, symbolic_zeros=True)
 def _kernels(route: _Route, operands: Arrays) -> Arrays:
     operands = _guards.reverse_mode_only(route.op.name, _sharding.varying_alike(operands))
     return tuple(_differentiable(route, operands))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _forward_kernels(route: _Route, operands: Arrays) -> Arrays:
+    return route.forward(route.op, operands)

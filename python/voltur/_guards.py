@@ -49,8 +49,21 @@ def reverse_mode_only(op: str, arrays: Arrays) -> Arrays:
     return tuple(_operand_p.bind(x, op=op) if is_floating(x) else x for x in arrays)
 
 
+def _guarded(arrays: Arrays, refuse: Any) -> Arrays:
+    guard = jax.custom_jvp(lambda arrays: arrays)
+    guard.defjvp(refuse)
+    return tuple(guard(arrays))
+
+
 def first_order_only(op: str, arrays: Arrays) -> Arrays:
     """For the arrays that go to a kernel, which only a second derivative differentiates."""
-    guard = jax.custom_jvp(lambda arrays: arrays)
-    guard.defjvp(functools.partial(_refuse, op=op))
-    return tuple(guard(arrays))
+    return _guarded(arrays, functools.partial(_refuse, op=op))
+
+
+def constant(op: str, arrays: Arrays) -> Arrays:
+    def refuse(*_: Any) -> NoReturn:
+        raise Unsupported(
+            f"{op} is for inference, and has no derivatives. To train, use dot_product_attention."
+        )
+
+    return _guarded(arrays, refuse)

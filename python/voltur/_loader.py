@@ -17,6 +17,7 @@ HANDLERS = (
     *("gated_dual_proj", "gated_dual_proj_backward", "outer_update", "morpho_projection"),
     *("mhc_mix", "mhc_mix_backward", "mhc_gates", "mhc_gates_backward"),
     *("mhc_projection", "mhc_projection_backward", "mhc_direct_projection", "mhc_kept"),
+    *("paged_attention", "paged_combine", "append_kv"),
     *("linear", "transition", "triangle_output", "norm", "norm_backward"),
 )
 

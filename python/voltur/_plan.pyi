@@ -55,6 +55,23 @@ class MhcBackward:
     @property
     def splits(self) -> int: ...
 
+class Paged:
+    def __init__(
+        self,
+        groups: int,
+        batch: int,
+        tokens: int,
+        heads: int,
+        key_heads: int,
+        key_dim: int,
+        value_dim: int,
+        page_size: int,
+        table_pages: int,
+        /,
+    ) -> None: ...
+    def append(self) -> Launch: ...
+    def attention(self, sm: int, /) -> tuple[Launch, int]: ...
+
 def has_bfloat16(sm: int, /) -> bool: ...
 def stored_head_dim(head_dim: int, /) -> int: ...
 def stored_bias_keys(keys: int, bias_elements: int, query_elements: int, /) -> int: ...

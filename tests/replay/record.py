@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from voltur._tools.samples import samples
 
-DTYPES = ["bool", "float16", "bfloat16", "float32", "int32"]  # as in ffi/cuda/common/types.h
+DTYPES = ["bool", "float16", "bfloat16", "float32", "int32", "int8"]  # as Dtype in C++
 ffi_call = jax.ffi.ffi_call
 records = []  # callbacks come on several threads, so they do not write
 
@@ -20,7 +20,7 @@ def header(x):
     return f" {' '.join(map(str, fields))} "
 
 
-def recording_call(target, types):
+def recording_call(target, types, **aliases):
     handler = target.partition("_host_")[2].rpartition("_v")[0]
     results = f" {len(types)}{''.join(map(header, types))}\n".encode()
 
@@ -32,7 +32,7 @@ def recording_call(target, types):
             records.append(b"".join([*parts, results]))
 
         jax.debug.callback(write, *operands)
-        return ffi_call(target, types)(*operands, **numbers)
+        return ffi_call(target, types, **aliases)(*operands, **numbers)
 
     return call
 

@@ -2,6 +2,7 @@
 // compute-sanitizer sees only our kernels and where each array ends. record.py writes the input.
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <iostream>
 #include <map>
 
@@ -51,11 +52,13 @@ int main() {
       const auto key = read<std::string>();
       numbers[key] = read<double>();
     }
-    const Call call{nullptr, read_buffers(true), read_buffers(false),
-                    [&](const char* key) { return numbers.at(key); }};
+    const Call owner{nullptr, read_buffers(true), read_buffers(false),
+                     [&](const char* key) { return numbers.at(key); }};
+    Call call = owner;
+    if (name == "append_kv") std::copy_n(call.operands.begin(), 2, call.results.begin() + 1);
     handlers.at(name)(call);
     check(cudaDeviceSynchronize());
-    for (const auto* buffers : {&call.operands, &call.results}) {
+    for (const auto* buffers : {&owner.operands, &owner.results}) {
       for (const RawBuffer& buffer : *buffers) check(cudaFree(buffer.data));
     }
   }

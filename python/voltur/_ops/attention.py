@@ -145,13 +145,10 @@ def dot_product_attention(
     value = checks.like("value", value, "query", query)
     if scale is None:
         scale = max((*query.shape[-1:], 1)) ** -0.5
-    cap = 0.0 if logits_soft_cap is None else checks.number("logits_soft_cap", logits_soft_cap)
-    if logits_soft_cap is not None and not 1e-30 < cap < 1e30:
-        raise ValueError(f"logits_soft_cap is {cap}; expected None or a number from 1e-30 to 1e30")
     op = Attention(
         checks.number("scale", scale),
         checks.one_of("layout", layout, ("seq", "heads")),
-        cap,
+        checks.soft_cap(logits_soft_cap),
         *_band(is_causal, local_window_size),
         statistics=bool(return_residual),
     )

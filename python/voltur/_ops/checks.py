@@ -58,14 +58,22 @@ def row_mask(name: str, value: Any, shape: Sequence[int]) -> jax.Array | None:
     return mask if mask.dtype == jnp.bool_ else floating(name, mask)
 
 
-def count(name: str, value: Any) -> int:
+def count(name: str, value: Any, least: int = 1) -> int:
     try:
         result = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} is {value!r}; expected an int known at trace time") from None
-    if result < 1:
-        raise ValueError(f"{name} is {result}; expected at least 1")
+    if result < least:
+        raise ValueError(f"{name} is {result}; expected at least {least}")
     return result
+
+
+def soft_cap(value: Any) -> float:
+    """Zero for none."""
+    cap = 0.0 if value is None else number("logits_soft_cap", value)
+    if value is not None and not 1e-30 < cap < 1e30:
+        raise ValueError(f"logits_soft_cap is {cap}; expected None or a number from 1e-30 to 1e30")
+    return cap
 
 
 def widened(dtype: Any) -> Any:

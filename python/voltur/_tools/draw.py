@@ -1,5 +1,6 @@
 """Random calls of the ops that take many arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -156,3 +157,53 @@ class Draw:
     def head(self, tokens: int, n: int, width: int) -> Sample:
         args = (*self._projection(tokens, n, width, n), 1 + 0.2 * self.floats(1), self.floats(n))
         return Sample("head", args, {"norm_weight": 1 + 0.2 * self.floats(n * width)})
+
+    def cache(
+        self,
+        lengths: Sequence[int],
+        key_heads: int,
+        dims: tuple[int, int],
+        page_size: int,
+        int8: bool,
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Shuffled pages, their table and the lengths; and any scales."""
+        most = -(-max(lengths) // page_size) + 1
+        table = self.rng.permutation(len(lengths) * most).reshape(-1, most).astype(np.int32)
+        shapes = [(table.size, page_size, key_heads, dim) for dim in dims]
+        pools = [
+            self.rng.integers(-128, 128, s, np.int8) if int8 else self.normal(*s) for s in shapes
+        ]
+        scales = self.rng.uniform(0.01, 0.02, (2, key_heads)).astype(np.float32)
+        named = {"k_scale": scales[0], "v_scale": scales[1]} if int8 else {}
+        return (*pools, table, np.array(lengths, np.int32)), named
+
+    def paged_attention(
+        self,
+        lengths: Sequence[int],
+        tokens: int,
+        heads: tuple[int, int] = (4, 2),
+        dims: tuple[int, int] = (64, 64),
+        page_size: int = 16,
+        int8: bool = False,
+        **options: Any,
+    ) -> Sample:
+        cache, scales = self.cache(lengths, heads[1], dims, page_size, int8)
+        query = self.normal(len(lengths), tokens, heads[0], dims[0])
+        return Sample("paged_attention", (query, *cache), options | scales)
+
+    def append_kv(
+        self,
+        lengths: Sequence[int],
+        tokens: int,
+        dims: tuple[int, int] = (32, 32),
+        rotated: int = 0,
+        int8: bool = False,
+        **options: Any,
+    ) -> Sample:
+        """From one fused array, for 4 heads on 2."""
+        cache, scales = self.cache(lengths, 2, dims, 16, int8)
+        if rotated:
+            angles = 3 * self.floats(max(lengths), rotated // 2)
+            options |= {"cos": np.cos(angles), "sin": np.sin(angles)}
+        qkv = self.normal(len(lengths), tokens, 6 * dims[0] + 2 * dims[1])
+        return Sample("append_kv", (qkv, *cache), options | scales)

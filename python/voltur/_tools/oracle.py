@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from voltur._tools import oracle_alphafold, oracle_mhc
+from voltur._tools import oracle_alphafold, oracle_mhc, oracle_paged
 from voltur._tools.tape import Pullback, Wide, differentiated, sum_like, wide
 
 # Relative L2 error against the oracle on the same rounded inputs.
@@ -176,11 +176,17 @@ def _gated_dual_proj(
     return parts if split else parts[0], pull_back
 
 
+def _for_inference(formula: Callable[..., Any]) -> Callable[..., tuple[Any, Pullback]]:
+    return lambda *args, **options: (formula(*args, **options), lambda cotangent: {})
+
+
 _OPS: dict[str, Callable[..., tuple[Any, Pullback]]] = {
     "dot_product_attention": _attention,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "gated_dual_proj": _gated_dual_proj,
+    "paged_attention": _for_inference(oracle_paged.paged_attention),
+    "append_kv": _for_inference(oracle_paged.append_kv),
     **{
         formula.__name__: differentiated(formula)
         for formula in (*oracle_alphafold.FORMULAS, *oracle_mhc.FORMULAS)

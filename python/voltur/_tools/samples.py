@@ -79,6 +79,16 @@ def samples() -> dict[str, Sample]:
             f"triangle attention, {dtype}": draw.triangle_attention(13, 256, 32, node="ending"),
             f"outer product mean, {dtype}": draw.outer_product_mean(3, 13, 64, 8),
             f"morpho attention, {dtype}": draw.morpho_attention(139, 144, 2, 20, causal=True),
+            f"append_kv, {dtype}": draw.append_kv([40, 3], 5, rotated=32),
+            f"append_kv, {dtype} to int8": draw.append_kv([40, 3], 5, rotated=12, int8=True),
+            f"paged decoding, {dtype}": draw.paged_attention([400, 19], 1, dims=(128, 128)),
+            f"paged prefill, {dtype}": draw.paged_attention(
+                [99, 30], 37, dims=(128, 128), window=40
+            ),
+            f"paged decoding, {dtype} on int8": draw.paged_attention([99, 19], 2, int8=True),
+            f"paged prefill, {dtype} on int8": draw.paged_attention(
+                [40], 37, dims=(192, 136), int8=True
+            ),
         }
     for dtype, sizes in {
         "float16": (37, 8, 37),

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import voltur
-from voltur._tools import alphafold_workloads, mhc_workloads, oracle
+from voltur._tools import alphafold_workloads, mhc_workloads, oracle, paged_workloads
 from voltur._tools.problem import Call, Problem, error_of, normal, with_backward
 
 
@@ -197,4 +197,4 @@ for _name in (
     *("causal attention 4x16x4096x64, f+b", "layer norm 589824x128", _GATED, f"{_GATED}, f+b"),
 ):
     WORKLOADS[f"{_name}, bfloat16"] = partial(WORKLOADS[_name], dtype="bfloat16")
-WORKLOADS |= alphafold_workloads.WORKLOADS | mhc_workloads.WORKLOADS
+WORKLOADS |= alphafold_workloads.WORKLOADS | mhc_workloads.WORKLOADS | paged_workloads.WORKLOADS

@@ -1,0 +1,349 @@
+// Attention's walk over keys that lie in pages: its tiles and softmax, with other rows, another way
+// to find the keys, and a share of them for each split.
+#pragma once
+
+#include "cuda/attention/walk.cuh"
+#include "cuda/paged/page_copy.cuh"
+#include "cuda/paged/results.cuh"
+
+namespace voltur {
+
+// A position sees the keys up to itself in its chunk, if they are in its window or sink tokens.
+struct Reach {
+  int position, chunk_start, window_start;
+
+  VOLTUR_DEVICE Reach(const PagedArguments& args, int position)
+      : position(position), window_start(position - args.window + 1) {
+    uint32_t index = std::max(position, 0);
+    chunk_start = std::max(position, 0) - take_digit(index, args.chunk);
+  }
+
+  VOLTUR_DEVICE int start() const { return std::max(chunk_start, window_start); }
+
+  // A bit for each key from `key` on.
+  VOLTUR_DEVICE uint32_t word(int key, int sink_tokens) const {
+    return bits_below(position + 1 - key) & ~bits_below(chunk_start - key) &
+           (~bits_below(window_start - key) | bits_below(sink_tokens - key));
+  }
+};
+
+template <int kHeadDim, bool kFewRows, class PageType>
+struct PlannedPaged {
+  static constexpr plan::AttentionTiles kTiles =
+      plan::paged_tiles(kArchitecture, kHeadDim, kFewRows);
+  static_assert(kTiles.shared_bytes() + plan::kPeakBytes <=
+                plan::planned_card(kArchitecture).shared_bytes);
+  using Page = PageType;
+};
+
+template <class Config>
+struct PagedBlock {
+  static constexpr plan::AttentionTiles kTiles = Config::kTiles;
+  static constexpr int kHeadDim = kTiles.head_dim, kSlice = kTiles.slice(), kStep = kTiles.step;
+  static constexpr int kWarpRows = kTiles.warp_rows, kRows = kTiles.rows(),
+                       kThreads = kTiles.threads();
+  static constexpr bool kInRegisters = kTiles.in_registers > 0, kPrefetch = kTiles.stages == 2;
+  static constexpr uint32_t kStageBytes = kTiles.stage_bytes(), kQueryOffset = kTiles.row_offset();
+  static constexpr uint32_t kPeakOffset = kTiles.shared_bytes();
+
+  using Page = typename Config::Page;
+  using Element = std::conditional_t<sizeof(Page) == 1, Half, TensorElement<Page>>;
+  using Queries = RowOperand<Element, kWarpRows, kHeadDim, kInRegisters>;
+  using QueryTile = typename Queries::Tile;
+  using KeyTile = SwizzledTile<Element, kStep, kHeadDim>;
+  using ValueTile = SwizzledTile<Element, kStep, kSlice>;
+  using KeyCopy = PageCopy<KeyTile, kThreads, Page>;
+  using TileScores = Scores<kWarpRows, kStep>;
+  using Output = Sums<kWarpRows, kSlice>;
+  using Softmax = OnlineSoftmax<Output::kLaneRows>;
+  static constexpr bool kRescaled = KeyCopy::kRescaled;
+  static constexpr int kRuns = KeyCopy::kRuns;
+
+  // A warp's work. It is found again where that costs less than the registers to keep it.
+  struct Place {
+    int first_column, key_head, block_row, warp_row, split, sequence, group, rows;
+
+    VOLTUR_DEVICE explicit Place(const PagedArguments& args)
+        : rows(args.tokens * args.heads_per_key_head.value) {
+      uint32_t index = unhoisted(block_index());
+      first_column = kSlice == kHeadDim
+                         ? 0
+                         : take_digit(index, (args.value_dim + kSlice - 1) / kSlice) * kSlice;
+      key_head = take_digit(index, args.key_head_radix);
+      block_row =
+          (args.row_tiles.value - 1 - take_digit(index, args.row_tiles)) * kRows;  // longest first
+      warp_row = block_row + (kRows == kWarpRows ? 0 : warp_index() * kWarpRows);
+      split = take_digit(index, args.splits);
+      sequence = take_digit(index, args.batch_radix);
+      group = index;
+    }
+
+    VOLTUR_DEVICE int token(const PagedArguments& args, uint32_t row) const {
+      take_digit(row, args.heads_per_key_head);
+      return row;
+    }
+    VOLTUR_DEVICE int head(const PagedArguments& args, uint32_t row) const {
+      return key_head * args.heads_per_key_head.value + take_digit(row, args.heads_per_key_head);
+    }
+    // Within the group.
+    VOLTUR_DEVICE int64_t query(const PagedArguments& args, int row) const {
+      return (int64_t{sequence} * args.tokens + token(args, row)) * args.heads + head(args, row);
+    }
+  };
+
+  // The steps of this split: first any that hold sink tokens, then those that the rows reach.
+  struct Steps {
+    int next, last, sinks, skipped, end;
+
+    VOLTUR_DEVICE Steps(const PagedArguments& args, const Place& place, const Sequence& sequence) {
+      const int first_token = std::max(place.token(args, place.block_row), sequence.first_token);
+      const int last_token = place.token(args, std::min(place.block_row + kRows, place.rows) - 1);
+      const Reach reach(args, sequence.position(first_token));
+      end = first_token > last_token ? 0
+                                     : std::min(sequence.position(last_token) + 1, sequence.keys());
+      const int first = std::min(reach.start(), end) / kStep;
+      sinks = reach.chunk_start < args.sink_tokens
+                  ? std::min((args.sink_tokens + kStep - 1) / kStep, first)
+                  : 0;
+      skipped = first - sinks;
+      const int count = (end + kStep - 1) / kStep - skipped, splits = args.splits.value;
+      const int share = std::max((count + splits - 1) / splits, plan::kLeastSplitKeys / kStep);
+      next = std::min(place.split * share, count);
+      last = std::min(next + share, count);
+    }
+
+    VOLTUR_DEVICE int key(int step) const { return (step < sinks ? step : step + skipped) * kStep; }
+  };
+
+  // Gives the factor from products to logits.
+  static VOLTUR_DEVICE float load_queries(const PagedArguments& args, const Place& place,
+                                          const Sequence& sequence, const QueryTile& tile) {
+    using Grid = ChunkGrid<QueryTile, kWarpSize>;
+    const Half* query = args.query.data + place.group * args.query.group_stride + Grid::column();
+#pragma unroll 4
+    for (int own = Grid::row(); own < kWarpRows; own += Grid::kPassRows) {
+      const int row = place.warp_row + own;
+      const bool real = row < place.rows && place.token(args, row) >= sequence.first_token &&
+                        int(Grid::column()) < args.key_dim;
+      shared_store(
+          tile.at(own, Grid::column()),
+          real ? global_load<Chunk>(query + place.query(args, row) * args.key_dim) : Chunk{});
+    }
+    sync_warp();
+    const float scale = args.scale * entry(args.key_scales, place.group, place.key_head, 1.0f);
+    const bool converts = std::is_same_v<Element, Half> && !std::is_same_v<Page, Half> &&
+                          args.dtype == Dtype::kBFloat16;
+    return converts ? scale * (rescale_tile(tile) / kHalfPeak) : scale;
+  }
+
+  static VOLTUR_DEVICE void add_alibi(const PagedArguments& args, TileScores& logits, int length,
+                                      int key) {
+    const Place place(args);
+#pragma unroll
+    for (int i = 0; i < TileScores::kLaneRows; ++i) {
+      const int row = place.warp_row + TileScores::first_row() + TileScores::row(i);
+      const float slope = entry(args.slopes, place.group, place.head(args, row), 0.0f);
+      const float ahead =
+          key + int(TileScores::first_column()) - (length - args.tokens + place.token(args, row));
+#pragma unroll
+      for (int j = 0; j < TileScores::kLaneColumns; ++j) {
+        logits.at[i][j] = fmaf(slope, ahead + TileScores::column(j), logits.at[i][j]);
+      }
+    }
+  }
+
+  static VOLTUR_DEVICE void hide(const PagedArguments& args, TileScores& logits, int length,
+                                 int key, uint32_t present) {
+    const Place place(args);
+#pragma unroll
+    for (int i = 0; i < TileScores::kLaneRows; ++i) {
+      const int token =
+          place.token(args, place.warp_row + TileScores::first_row() + TileScores::row(i));
+      const Reach reach(args, length - args.tokens + token);
+      const uint32_t seen =
+          (reach.word(key, args.sink_tokens) & present) >> TileScores::first_column();
+#pragma unroll
+      for (int j = 0; j < TileScores::kLaneColumns; ++j) {
+        if (!(seen >> TileScores::column(j) & 1)) logits.at[i][j] = -kInfinity;
+      }
+    }
+  }
+
+  static VOLTUR_DEVICE void finish(const PagedArguments& args, const Softmax& softmax,
+                                   const Output& output, float unit) {
+    const Place place(args);
+    const int first_token = Sequence(args, place.group, place.sequence).first_token;
+    const bool whole = args.splits.value == 1;
+    const int column = place.first_column + Output::first_column();
+    unit *= entry(args.value_scales, place.group, place.key_head, 1.0f);
+#pragma unroll
+    for (int i = 0; i < Output::kLaneRows; ++i) {
+      const int row = place.warp_row + Output::first_row() + Output::row(i);
+      RowStatistics statistics = softmax.statistics(i);
+      if (row >= place.rows) continue;
+      const bool real = place.token(args, row) >= first_token;
+      if (!real) statistics = {kLowest, 0};
+      const float sink =
+          whole && real ? entry(args.results.sinks, place.group, place.head(args, row), -kInfinity)
+                        : -kInfinity;
+      const float factor = close_row(statistics, sink) * unit;
+      const int64_t query =
+          int64_t{place.group} * args.batch * args.tokens * args.heads + place.query(args, row);
+      const int64_t part = query * args.splits.value + place.split;
+      // A total of -1 marks padding, which has no sink either.
+      if (column == 0)
+        whole
+            ? store_log_sum(args.results, query, statistics)
+            : global_store(args.statistics + part, real ? statistics : RowStatistics{kLowest, -1});
+      if (!whole && statistics.total == 0) continue;
+#pragma unroll
+      for (int j = 0; j < Output::kLaneColumns; j += 2) {
+        if (column + Output::column(j) >= args.value_dim) continue;
+        const int64_t at = part * args.value_dim + column + Output::column(j);
+        const Vector<float, 2> pair{
+            {real ? output.at[i][j] * factor : 0, real ? output.at[i][j + 1] * factor : 0}};
+        whole ? store_pair(args.results.output + at, args.dtype, pair.element[0], pair.element[1])
+              : global_store(args.partial + at, pair);
+      }
+    }
+  }
+
+  static VOLTUR_DEVICE void run(const PagedArguments& args) {
+    const Place place(args);
+    const Sequence sequence(args, place.group, place.sequence);
+    Steps steps(args, place, sequence);
+    const auto key_tile = [](uint32_t stage) { return KeyTile{stage}; };
+    const auto value_tile = [](uint32_t stage) { return ValueTile{stage + KeyTile::kBytes}; };
+    const auto head_of = [&](const Grouped<const void*>& pages, int dim) {
+      return static_cast<const Page*>(pages.data) + place.group * pages.group_stride +
+             place.key_head * dim;
+    };
+    const Page* keys = head_of(args.keys, args.key_dim);
+    const Page* values = head_of(args.values, args.value_dim) + place.first_column;
+
+    // A step's pages are looked up while the step before it is on its way.
+    int pages[kRuns];
+    const auto look_up = [&](int step) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        pages[run] = sequence.fetch_page(steps.key(step) + run * kPageUnit,
+                                         step < steps.last ? steps.end : 0);
+      }
+    };
+    KeyCopy key_copy;
+    PageCopy<ValueTile, kThreads, Page> value_copy;
+    // Gives a bit for each key that has a slot.
+    const auto fetch = [&](int step, uint32_t stage) {
+      int64_t slots[kRuns];
+      int counts[kRuns];
+      uint32_t present = 0;
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        const int key = steps.key(step) + run * kPageUnit;
+        slots[run] = sequence.slot(pages[run], key);
+        counts[run] = sequence.is_page(pages[run]) ? std::min(steps.end - key, int{kPageUnit}) : 0;
+        present |= bits_below(counts[run]) << run * kPageUnit;
+      }
+      key_copy.fetch(key_tile(stage), keys, args.key_heads * args.key_dim, args.key_dim, slots,
+                     counts);
+      value_copy.fetch(value_tile(stage), values, args.key_heads * args.value_dim,
+                       args.value_dim - place.first_column, slots, counts);
+      look_up(step + 1);
+      return present;
+    };
+
+    // Rescaled keys have a peak for each step, and values one for all steps so far.
+    Output output{};
+    float key_peak = kHalfPeak, largest_value = 0;
+    const auto land = [&](uint32_t stage) {
+      if constexpr (kRescaled) {
+        const Vector<float, 2> own{{key_copy.largest(), value_copy.largest()}};
+        if (lane_index() == 0) shared_store(kPeakOffset + thread_index() / kWarpSize * 8, own);
+        sync_block();
+        const auto some =
+            shared_load<Vector<float, 2>>(kPeakOffset + lane_index() % (kThreads / kWarpSize) * 8);
+        key_peak = peak_above(max_over_lanes<kThreads / kWarpSize>(some.element[0]));
+        const float before = peak_above(largest_value);
+        largest_value = fmaxf(largest_value, max_over_lanes<kThreads / kWarpSize>(some.element[1]));
+        if (before != peak_above(largest_value)) {
+          const float factor = before / peak_above(largest_value);
+          for_each_element<Output>([&](int i, int j) { output.at[i][j] *= factor; });
+        }
+      }
+      key_copy.land(key_tile(stage), key_peak);
+      value_copy.land(value_tile(stage), peak_above(largest_value));
+      sync_transfers();
+    };
+
+    look_up(steps.next);
+    const QueryTile query_tile{kQueryOffset +
+                               (place.warp_row - place.block_row) * QueryTile::kPitch};
+    const float scale = load_queries(args, place, sequence, query_tile);
+    const Queries queries(query_tile);
+    // Where logits are only a positive multiple of the products, the softmax applies it for
+    // nothing.
+    const bool plain = !kRescaled && args.soft_cap == 0 && args.slopes.data == nullptr &&
+                       scale > 1e-30f && scale < 1e30f;
+    Softmax softmax(plain ? scale : 1);
+    // All the warp's rows see the whole steps between these keys, and none sees any from the last
+    // on.
+    const int last_position = sequence.position(place.token(args, place.warp_row + kWarpRows - 1));
+    const int covered_from = Reach(args, last_position).start();
+    const int covered_to = sequence.position(place.token(args, place.warp_row)) + 1 - kStep;
+    const int warp_end = place.warp_row < place.rows ? last_position + 1 : 0;
+
+    uint32_t stage = 0, coming = kPrefetch ? fetch(steps.next, 0) : 0;
+    bool steady = false;
+#pragma unroll 1
+    for (int step = steps.next; step < steps.last; ++step) {
+      if (!kPrefetch) {
+        sync_block();
+        coming = fetch(step, 0);
+      }
+      land(stage);
+      const uint32_t present = coming, own = stage;
+      if (kPrefetch) coming = fetch(step + 1, stage = kStageBytes - stage);
+      const int key = steps.key(step);
+      if (key >= warp_end || present == 0) continue;
+      const bool covered = present == bits_below(kStep) && key >= covered_from && key <= covered_to;
+      TileScores weights;
+#pragma unroll 1
+      for (steady &= covered;; steady = false) {
+        weights = {};
+        queries.multiply(weights, key_tile(own));
+        if (!plain) {
+          const float factor = apply_cap(weights, scale * (key_peak / kHalfPeak), args.soft_cap);
+          for_each_element<TileScores>([&](int i, int j) { weights.at[i][j] *= factor; });
+          if (args.slopes.data != nullptr) add_alibi(args, weights, sequence.length, key);
+        }
+        if (!steady) {
+          if (!covered) hide(args, weights, sequence.length, key, present);
+          steady = softmax.follow(weights, output);
+          break;
+        }
+        if (softmax.weigh(weights)) break;
+      }
+      multiply(output, to_operand<Element>(weights), value_tile(own));
+    }
+    finish_transfers();
+    finish(args, softmax, output, kRescaled ? peak_above(largest_value) / kHalfPeak : 1);
+  }
+};
+
+template <bool kFewRows>
+void launch_paged(const plan::PagedPlan& plan, const PagedArguments& args, Stream stream) {
+  const auto instance = [&](auto page) {
+    using Page = decltype(page);
+    if (plan.tiles.head_dim == 64)
+      return attention_kernel<PagedBlock, PlannedPaged<64, kFewRows, Page>, PagedArguments>;
+    if (plan.tiles.head_dim == 128)
+      return attention_kernel<PagedBlock, PlannedPaged<128, kFewRows, Page>, PagedArguments>;
+    return attention_kernel<PagedBlock, PlannedPaged<256, kFewRows, Page>, PagedArguments>;
+  };
+  launch(args.page_dtype == Dtype::kInt8      ? instance(int8_t{})
+         : args.page_dtype == Dtype::kFloat16 ? instance(Half{})
+                                              : instance(BFloat{}),
+         plan.launch, stream, args);
+}
+
+}  // namespace voltur

@@ -1,0 +1,66 @@
+// Joins the splits of a query's keys: each one's output weighs as much as its softmax's
+// denominator.
+#include "cuda/common/rescale.cuh"
+#include "cuda/paged/results.cuh"
+
+namespace voltur {
+
+VOLTUR_KERNEL(plan::kMaxCombineWarps* kWarpSize, 1) combine_kernel(const CombineArguments args) {
+  using Four = Vector<float, 4>;
+  uint32_t group = block_index();
+  const int64_t query = take_digit(group, args.queries);
+  const int dim = args.value_dim, warp = warp_index();
+  const float* partial =
+      args.partial.data + group * args.partial.group_stride + query * args.splits * dim;
+  const auto statistics = [&](int split) {
+    return global_load<RowStatistics>(args.statistics.data + group * args.statistics.group_stride +
+                                      2 * (query * args.splits + split));
+  };
+
+  RowStatistics all{kLowest, 0};
+#pragma unroll 8
+  for (int split = lane_index(); split < args.splits; split += kWarpSize)
+    all.top = fmaxf(all.top, statistics(split).top);
+  const float top = all.top = max_over_lanes(all.top);
+  const auto weight = [&](int split) {
+    const RowStatistics own = statistics(split);
+    return own.total <= 0 ? 0 : own.total * fast_exp2((own.top - top) * kLog2E);
+  };
+#pragma unroll 8
+  for (int split = lane_index(); split < args.splits; split += kWarpSize)
+    all.total += weight(split);
+  all.total = sum_over_lanes(all.total, kWarpSize);
+  const bool padding = statistics(0).total < 0;
+  const float factor = close_row(
+      all, padding ? -kInfinity : entry(args.results.sinks, group, query % args.heads, -kInfinity));
+
+  for (int column = 4 * lane_index(); column < dim; column += 4 * kWarpSize) {
+    Four sums{};
+#pragma unroll 8
+    for (int split = warp; split < args.splits; split += args.warps) {
+      const float share = weight(split);
+      const Four part = share != 0 ? global_load<Four>(partial + split * dim + column) : Four{};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums.element[i] = fmaf(share, part.element[i], sums.element[i]);
+    }
+    shared_store(4 * (warp * dim + column), sums);
+  }
+  sync_block();
+  for (int column = 2 * thread_index(); column < dim; column += 2 * args.warps * kWarpSize) {
+    float sums[2] = {};
+    for (int other = 0; other < args.warps; ++other) {
+      const auto pair = shared_load<Vector<float, 2>>(4 * (other * dim + column));
+      sums[0] += pair.element[0];
+      sums[1] += pair.element[1];
+    }
+    store_pair(args.results.output + int64_t{block_index()} * dim + column, args.dtype,
+               sums[0] * factor, sums[1] * factor);
+  }
+  if (thread_index() == 0) store_log_sum(args.results, block_index(), all);
+}
+
+void launch_combine(const plan::Launch& shape, const CombineArguments& args, Stream stream) {
+  launch(combine_kernel, shape, stream, args);
+}
+
+}  // namespace voltur

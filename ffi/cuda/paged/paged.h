@@ -1,0 +1,58 @@
+// What the paged handlers hand to the kernels. An array that is absent, or not wanted, is null.
+#pragma once
+
+#include "cuda/attention/attention.h"
+#include "plan/paged.h"
+
+namespace voltur {
+
+// The sequences, and where their slots are. Pages are [page, slot, key head, dim].
+struct Sequences {
+  Grouped<const int*> table, lengths, query_lengths;
+  Grouped<const float*> key_scales, value_scales;  // of int8 pages, for each key head
+  Dtype dtype, page_dtype;
+  int batch, tokens, heads, key_heads, key_dim, value_dim, pages, table_pages;
+  Radix page_size;
+};
+
+struct PagedResults {
+  Grouped<const float*> sinks;
+  Half* output;     // [query, value_dim], a query being a (group, sequence, token, head)
+  float* log_sums;  // [query]
+};
+
+struct PagedArguments : Sequences {
+  Grouped<const Half*> query;
+  Grouped<const void*> keys, values;
+  Grouped<const float*> slopes;
+  PagedResults results;       // if there is one split
+  float* partial;             // else [query, split, value_dim], unwritten where the total is zero,
+  RowStatistics* statistics;  // and [query, split]
+  float scale, soft_cap;
+  int window, sink_tokens;
+  Radix chunk, heads_per_key_head, key_head_radix, row_tiles, splits, batch_radix;
+};
+
+struct CombineArguments {
+  Grouped<const float*> partial, statistics;
+  PagedResults results;
+  Dtype dtype;
+  int queries, heads, splits, value_dim, warps;  // the first in one group
+};
+
+struct AppendArguments : Sequences {
+  Grouped<const Half*> parts[3];   // q, k and v
+  int pitches[3];                  // from token to token
+  Grouped<const float*> cos, sin;  // [positions, rotated / 2]
+  Half* query;
+  void *keys, *values;
+  int groups, positions, rotated;
+  bool interleaved;
+};
+
+void launch_paged_decoding(const plan::PagedPlan&, const PagedArguments&, Stream);
+void launch_paged_prefill(const plan::PagedPlan&, const PagedArguments&, Stream);
+void launch_combine(const plan::Launch&, const CombineArguments&, Stream);
+void launch_append(const plan::Launch&, const AppendArguments&, Stream);
+
+}  // namespace voltur

@@ -1,0 +1,19 @@
+// A query's final results.
+#pragma once
+
+#include "cuda/attention/softmax.cuh"
+#include "cuda/paged/sequence.cuh"
+
+namespace voltur {
+
+VOLTUR_DEVICE void store_log_sum(const PagedResults& results, int64_t query,
+                                 const RowStatistics& row) {
+  if (results.log_sums != nullptr)
+    global_store(results.log_sums + query, row.top + logf(row.total));
+}
+
+VOLTUR_DEVICE void store_pair(Half* target, Dtype dtype, float low, float high) {
+  global_store(target, dtype == Dtype::kFloat16 ? pack<Half>(low, high) : pack<BFloat>(low, high));
+}
+
+}  // namespace voltur

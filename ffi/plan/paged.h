@@ -1,0 +1,101 @@
+// Tiles and grids of paged attention. A block's rows are the (token, query head) pairs that read
+// one key head, so a group of heads shares one read of the keys.
+#pragma once
+
+#include "plan/attention.h"
+
+namespace voltur::plan {
+
+constexpr int kPageUnit = 16;  // page sizes are multiples of this
+constexpr int kLeastSplitKeys = 128;
+
+// With few rows a block is one warp, and the many blocks on a multiprocessor hide each other's
+// reads.
+constexpr AttentionTiles paged_tiles(Architecture architecture, int head_dim, bool few_rows) {
+  const bool volta = architecture == Architecture::kSm70,
+             ampere = architecture == Architecture::kSm80;
+  const bool widest = head_dim > 128;
+  few_rows &= !(volta && widest);  // one warp lacks the registers
+  AttentionTiles tiles{Pass::kForward, head_dim, BiasPath::kNone};
+  tiles.slices = widest ? 2 : 1;
+  tiles.warp_rows = volta || (ampere && !few_rows && !widest) ? 32 : 16;
+  tiles.in_registers = tiles.warp_rows * head_dim <= 2048;
+  if (few_rows || volta || widest) {
+    tiles.step = 16;
+    tiles.stages = 1;
+  }
+  if (few_rows) {
+    tiles.row_warps = 1;
+    tiles.resident_blocks = 8;
+  } else if (!volta && !ampere && !widest) {
+    tiles.row_warps = 8;
+    tiles.resident_blocks = 1;
+  }
+  return tiles;
+}
+
+constexpr int kPeakBytes =
+    64;  // after the tiles: a peak of the keys and of the values for each warp
+
+struct PagedProblem {
+  int64_t groups, batch, tokens, heads, key_heads, key_dim, value_dim, page_size, table_pages;
+};
+
+struct PagedPlan {
+  AttentionTiles tiles;
+  int splits;  // of the keys; with more than one, each leaves a partial result
+  Launch launch;
+};
+
+inline void check_limits(const PagedProblem& problem) {
+  const auto& [groups, batch, tokens, heads, key_heads, key_dim, value_dim, page_size, pages] =
+      problem;
+  check_limits(AttentionProblem{groups, batch, heads, key_heads, tokens, 1, key_dim, value_dim, 1});
+  require_within("the number of key heads", key_heads, heads);
+  require_within("a sequence's queries in all heads", tokens * heads, kMaxAxis);
+  require_within("the page size", page_size, kMaxAxis / kMaxHeadDim / key_heads);
+  require_within("the slots in a row of the page table", pages * page_size, kMaxAxis);
+  if ((key_dim | value_dim) % kChunkHalves != 0 || page_size % kPageUnit != 0) {
+    throw std::invalid_argument(
+        "the kernels take head dims that are multiples of 8, in pages of a multiple of 16 slots");
+  }
+}
+
+// The splits follow the table's size, because the lengths are not known yet. There are enough to
+// fill any GPU, as long as their partial results stay small beside the keys.
+inline PagedPlan plan_paged(Architecture architecture, const PagedProblem& problem) {
+  check_limits(problem);
+  const int head_dim =
+      std::max(power_of_two_from(std::max(problem.key_dim, problem.value_dim)), 64);
+  const int64_t rows = problem.tokens * (problem.heads / problem.key_heads);
+  const AttentionTiles tiles = paged_tiles(architecture, head_dim, rows <= 32);
+  const int64_t blocks = problem.batch * problem.key_heads * divide_up(rows, tiles.rows()) *
+                         divide_up(problem.value_dim, tiles.slice());
+  const int64_t least_keys =
+      std::max<int64_t>(kLeastSplitKeys, 8 * std::min<int64_t>(rows, tiles.rows()));
+  const int64_t most = std::max<int64_t>(problem.table_pages * problem.page_size / least_keys, 1);
+  const int splits = std::clamp<int64_t>((tiles.warps() == 1 ? 4096 : 512) / blocks, 1, most);
+  return {tiles, splits,
+          checked({problem.groups * blocks * splits, tiles.threads(),
+                   tiles.shared_bytes() + kPeakBytes})};
+}
+
+// A block for each query, whose warps take turns at its splits.
+constexpr int kMaxCombineWarps = 16;
+inline Launch plan_combine(int64_t queries, int64_t splits, int64_t value_dim) {
+  require_within("the value head dim", value_dim, kMaxHeadDim);
+  const int warps = std::clamp<int64_t>(splits / 4, 1, kMaxCombineWarps);
+  return checked({queries, warps * kWarpSize, warps * static_cast<int>(value_dim) * 4});
+}
+
+// A thread for each eight numbers of q, k and v.
+constexpr int kAppendThreads = 256;
+inline Launch plan_append(const PagedProblem& problem) {
+  check_limits(problem);
+  const int64_t width =
+      (problem.heads + problem.key_heads) * problem.key_dim + problem.key_heads * problem.value_dim;
+  const int64_t chunks = problem.groups * problem.batch * problem.tokens * width / kChunkHalves;
+  return checked({divide_up(chunks, kAppendThreads), kAppendThreads, 0});
+}
+
+}  // namespace voltur::plan
