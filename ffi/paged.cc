@@ -152,9 +152,18 @@ void paged_combine(const Call& call) {
 // Further operands: q, k and v, each [group, batch, tokens, its width], or all three as the first;
 // and optionally cos and sin. Results: the query, and the pages, which alias the first two
 // operands.
-void append_kv(const Call& call) {
-  call.expect_counts(kCommonOperands + 5, 3);
-  const Buffer query = call.result(0, "query", 5, kHalfDtypes).required();
+// Unlike other arrays, those have their groups merged into their first axis.
+void append_kv(const Call& given) {
+  given.expect_counts(kCommonOperands + 5, 3);
+  const Buffer query = given.result(0, "query", 5, kHalfDtypes).required();
+  Call call = given;
+  for (RawBuffer* pool :
+       {&call.operands[0], &call.operands[1], &call.results[1], &call.results[2]}) {
+    std::vector<int64_t>& shape = pool->shape;
+    require(!shape.empty() && shape[0] % query.size(0) == 0, "each group needs pages of its own");
+    shape[0] /= query.size(0);
+    shape.insert(shape.begin(), query.size(0));
+  }
   const Common common(call, query, query.size(0));
   const plan::PagedProblem& problem = common.problem;
   const Axis group = or_one(problem.groups);

@@ -28,13 +28,33 @@ class Code:
         return min((loop for loop in loops if loop.count(opcode)), key=lambda loop: len(loop.code))
 
 
+def _dump(library, sm, *options):
+    return subprocess.check_output(["cuobjdump", *options, "-arch", f"sm_{sm}", library], text=True)
+
+
 @functools.cache
-def kernels_of(library, sm):
-    listing = subprocess.check_output(
-        ["cuobjdump", "-sass", "-arch", f"sm_{sm}", library], text=True
-    )
-    kernels = []
-    for part in listing.split("Function : ")[1:]:
-        name = subprocess.check_output(["c++filt", part.split(maxsplit=1)[0]], text=True).strip()
-        kernels.append(Code(name, {int(m["address"], 16): m["text"] for m in LINE.finditer(part)}))
-    return kernels
+def _listing(library, sm):
+    """Each kernel's symbol, readable name and bytes of stack."""
+    found = re.findall(r"Function (\w+):\s+REG:\d+ STACK:(\d+)", _dump(library, sm, "-res-usage"))
+    names = subprocess.check_output(["c++filt", *(symbol for symbol, _ in found)], text=True)
+    return [
+        (symbol, name, int(stack))
+        for (symbol, stack), name in zip(found, names.splitlines(), strict=True)
+    ]
+
+
+def stack_bytes(library, sm):
+    return {name: stack for _, name, stack in _listing(library, sm)}
+
+
+def kernels_of(library, sm, pattern):
+    """Disassembling is slow, so this takes only those whose names match."""
+    names = {symbol: name for symbol, name, _ in _listing(library, sm) if re.search(pattern, name)}
+    parts = _dump(library, sm, "-sass", "-fun", ",".join(names)).split("Function : ")[1:]
+    return [
+        Code(
+            names[part.split(maxsplit=1)[0]],
+            {int(m["address"], 16): m["text"] for m in LINE.finditer(part)},
+        )
+        for part in parts
+    ]

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 import voltur
-from sass import kernels_of
+from sass import kernels_of, stack_bytes
 from voltur import _plan
 
 
@@ -17,15 +17,17 @@ def library(sm):
     return voltur.library_path(sm)
 
 
-def named(sm, pattern, code=None):
-    found = [k for k in kernels_of(library(sm), code or sm) if re.search(pattern, k.name)]
+def named(sm, pattern):
+    found = kernels_of(library(sm), sm, pattern)
     assert found
     return found
 
 
 @pytest.mark.parametrize(("sm", "code"), [(70, 70), (75, 75), (80, 80), (80, 90)])
 def test_no_kernel_spills(sm, code):
-    assert [k.name for k in named(sm, "", code) if k.count("LDL|STL")] == []
+    stacks = stack_bytes(library(sm), code)
+    assert len(stacks) > 100
+    assert [name for name, size in stacks.items() if size] == []
 
 
 @pytest.mark.parametrize(("sm", "shape"), [(70, "884"), (75, "1688"), (80, "16816")])

@@ -97,10 +97,16 @@ def call_handler(
             jax.ShapeDtypeStruct((_groups(operands), *r[0]), r[1]) if r else absent for r in results
         ]
         arrays = [absent if x is None else x for x in operands]
-        for index in aliases or ():
-            arrays[index] = _repeat(arrays[index], _groups(operands), 0)
+        shapes = [kind.shape for kind in types]
+        # XLA copies across a reshape, so these merge the groups into their first axis.
+        for operand, result in (aliases or {}).items():
+            merged = jax.lax.collapse(_repeat(arrays[operand], _groups(operands), 0), 0, 2)
+            arrays[operand], types[result] = (
+                merged,
+                jax.ShapeDtypeStruct(merged.shape, merged.dtype),
+            )
         target = jax.ffi.ffi_call(library.target(handler), types, input_output_aliases=aliases)
-        outputs = target(*arrays, **numbers)
+        outputs = map(jnp.reshape, target(*arrays, **numbers), shapes)
         return tuple(y if r else None for y, r in zip(outputs, results, strict=True))
 
     return grouped(call)(tuple(operands))

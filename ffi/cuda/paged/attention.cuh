@@ -42,7 +42,10 @@ struct PagedBlock {
   static constexpr int kHeadDim = kTiles.head_dim, kSlice = kTiles.slice(), kStep = kTiles.step;
   static constexpr int kWarpRows = kTiles.warp_rows, kRows = kTiles.rows(),
                        kThreads = kTiles.threads();
-  static constexpr bool kInRegisters = kTiles.in_registers > 0, kPrefetch = kTiles.stages == 2;
+  static constexpr bool kInRegisters = kTiles.in_registers > 0;
+  // Beside the largest sums there are no registers for bytes on their way to becoming float16.
+  static constexpr bool kPrefetch =
+      kTiles.stages == 2 && (sizeof(typename Config::Page) == 2 || kWarpRows * kSlice < 4096);
   static constexpr uint32_t kStageBytes = kTiles.stage_bytes(), kQueryOffset = kTiles.row_offset();
   static constexpr uint32_t kPeakOffset = kTiles.shared_bytes();
 
@@ -285,12 +288,12 @@ struct PagedBlock {
     const bool plain = !kRescaled && args.soft_cap == 0 && args.slopes.data == nullptr &&
                        scale > 1e-30f && scale < 1e30f;
     Softmax softmax(plain ? scale : 1);
-    // All the warp's rows see the whole steps between these keys, and none sees any from the last
-    // on.
+    // All the warp's rows see the whole steps that start between these keys.
     const int last_position = sequence.position(place.token(args, place.warp_row + kWarpRows - 1));
     const int covered_from = Reach(args, last_position).start();
-    const int covered_to = sequence.position(place.token(args, place.warp_row)) + 1 - kStep;
-    const int warp_end = place.warp_row < place.rows ? last_position + 1 : 0;
+    const int covered_to = place.warp_row < place.rows
+                               ? sequence.position(place.token(args, place.warp_row)) + 1 - kStep
+                               : -plan::kMaxAxis;
 
     uint32_t stage = 0, coming = kPrefetch ? fetch(steps.next, 0) : 0;
     bool steady = false;
@@ -304,7 +307,7 @@ struct PagedBlock {
       const uint32_t present = coming, own = stage;
       if (kPrefetch) coming = fetch(step + 1, stage = kStageBytes - stage);
       const int key = steps.key(step);
-      if (key >= warp_end || present == 0) continue;
+      if (key >= covered_to + kStep + kWarpRows || present == 0) continue;
       const bool covered = present == bits_below(kStep) && key >= covered_from && key <= covered_to;
       TileScores weights;
 #pragma unroll 1
