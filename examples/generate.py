@@ -1,6 +1,6 @@
 """Generates text with SmolLM2-135M-Instruct (Hugging Face, Apache 2.0) from a paged KV cache.
 
-    pip install huggingface-hub safetensors tokenizers
+    pip install huggingface-hub safetensors "tokenizers>=1"
     python examples/generate.py "What is the capital of France?" "Name three colours."
 
 With no GPU, try `--implementation sm75-host --tokens 8` after `make build`.
@@ -28,7 +28,7 @@ PAGE_SIZE = 16
 class Decoder:
     def __init__(self, dtype: str = "float16") -> None:
         self.config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_text())
-        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+        self.tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
         stored = load_file(hf_hub_download(MODEL, "model.safetensors"))
 
         def layers(*names: str) -> jax.Array:

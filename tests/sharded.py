@@ -140,6 +140,16 @@ def test_a_paged_cache_sharded_by_head(host, mesh):
     assert_close(actual, step(lambda op: getattr(oracle, op), *args))
 
 
+def test_a_fused_projection_leaves_the_pages_sharded(host, mesh):
+    qkv, *pools, table, lengths = args = Draw().append_kv([30, 9], 2).args
+    placed = place(mesh, [qkv, *pools], [P(), *[P(None, None, "model")] * 2])
+    compiled = host.compile(lambda *args: host.op("append_kv")(*args, table, lengths), *placed)
+    assert f"[{len(pools[0])},16,2,32]" not in compiled.as_text()  # no device holds a whole pool
+    actual = compiled(*placed)
+    assert_close(actual, oracle.append_kv(*args))
+    assert actual[1].addressable_shards[0].data.shape[2] == 1
+
+
 def test_one_key_head_gets_the_gradients_of_all_shards(host, rng, mesh):
     args = [*qkv(rng, 2, 4, key_heads=1, dtype="float16"), normal(rng, 2, 1, 1, 40)]
     placed = place(mesh, args, [BY_HEAD] + [P("data")] * 3)

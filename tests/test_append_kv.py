@@ -72,6 +72,7 @@ def test_donated_pages_are_updated_in_place_and_others_are_left(kernels):
 
     expected = kernels.jit(step, *pools)
     np.testing.assert_array_equal(pools[0], sample.args[1])
+    pools = [pool.copy() for pool in pools]  # NumPy's view of one would bar its donation
     donating = jax.jit(step, donate_argnums=(0, 1)).lower(*pools).compile()
     assert donating.memory_analysis().temp_size_in_bytes < pools[0].nbytes / 4
     places = [pool.unsafe_buffer_pointer() for pool in pools]

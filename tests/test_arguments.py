@@ -234,7 +234,8 @@ def damaged(arrays):
 
 
 HANDLERS = {
-    "dot_product_attention": "attention attention_backward attention_bias_gradient attention_rescale",
+    "dot_product_attention": "attention attention_backward attention_bias_gradient "
+    "attention_rescale",
     "layer_norm": "norm norm_backward",
     "gated_dual_proj": "gated_dual_proj gated_dual_proj_backward",
     "transition": "transition",

@@ -129,6 +129,22 @@ def test_bfloat16_keeps_its_range(kernels, case, factors):
     kernels.check_sample(changed(sample, **scaled), cotangent_size=1e-7)
 
 
+@pytest.mark.parametrize("depth", [64, 320])
+def test_a_shut_gate_hides_a_sum_past_float16(kernels, depth):
+    signs = np.resize(np.array([1, -1], "float16"), depth)
+    wp, wg = (np.outer(signs, np.full(16, size)).astype("float16") for size in (32, -0.05))
+
+    def both(x):
+        op = kernels.op("ln_gated_dual_proj")
+        results, pull_back = jax.vjp(
+            lambda x: op(x, np.full(depth, 35.0), None, wp, None, wg, None, None), x
+        )
+        return results, pull_back(jax.tree.map(jnp.ones_like, results))
+
+    for y in jax.tree.leaves(kernels.jit(both, np.tile(signs, (3, 1)))):
+        np.testing.assert_array_equal(y, 0)
+
+
 def test_opm_outer_sums_past_float16(kernels):
     draw = Draw()
     left, right, w = 70 + draw.normal(16, 9, 8), 70 + draw.normal(16, 5, 4), draw.weights(32, 24)

@@ -64,6 +64,12 @@ def test_outer_product_mean(host, monkeypatch, rows, most_bytes):
     host.check_sample(Draw().outer_product_mean(rows, 11, 64, 8))
 
 
+def test_the_outer_product_mean_of_padded_residues_has_gradients(host):
+    sample = Draw().outer_product_mean(40, 7, 16, 8)
+    sample.args[1][:, 4:] = False
+    host.check_sample(Sample(sample.op, sample.args, sample.options | {"bo": None}), ["msa", "lw"])
+
+
 def test_padding_does_not_leak_through_four_blocks(kernels):
     draw = Draw()
     attention, product = draw.triangle_attention(37, 16, 8), draw.triangle_multiplication(37, 16, 8)

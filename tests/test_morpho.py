@@ -28,7 +28,7 @@ def test_golden(everywhere, name):
     ],
 )
 def test_results_and_gradients(kernels, dtype, sizes, causal):
-    sample = Draw(dtype).morpho_attention(*sizes, causal=causal, scale=0.3)
+    sample = Draw(dtype).morpho_attention(*sizes, causal=causal)
     # With one token, only the values matter.
     kernels.check_sample(sample, ["x", "w_v"] if sizes[0] == 1 else None)
 
@@ -38,6 +38,12 @@ def test_the_reference(causal):
     sample = Draw("float32").morpho_attention(19, 21, 3, 5, causal=causal)
     with jax.default_matmul_precision("highest"):
         assert_close(sample.call("xla")(sample.arrays), sample.expected()[0])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("scale", [0.3, 1, 1.6, 2.25])
+def test_gradients_as_tokens_come_to_weigh_only_themselves(kernels, dtype, scale):
+    kernels.check_sample(Draw(dtype).morpho_attention(150, 64, 1, 64, scale=scale))
 
 
 def test_a_saturated_cube_and_bfloat16s_range(kernels):

@@ -164,7 +164,7 @@ def test_differentiating_says_what_to_use(name):
             return op(x, *sample.args[1:], implementation=name)[0].sum()
 
         for derivative in (jax.grad(loss), jax.jacfwd(loss), jax.grad(jax.jit(loss))):
-            with pytest.raises(voltur.Unsupported, match="no derivatives. To train, use dot_prod"):
+            with pytest.raises(voltur.Unsupported, match="To train, use dot_product_attention"):
                 derivative(sample.args[0])
 
 

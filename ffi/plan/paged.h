@@ -74,7 +74,10 @@ inline PagedPlan plan_paged(Architecture architecture, const PagedProblem& probl
   const int64_t least_keys =
       std::max<int64_t>(kLeastSplitKeys, 8 * std::min<int64_t>(rows, tiles.rows()));
   const int64_t most = std::max<int64_t>(problem.table_pages * problem.page_size / least_keys, 1);
-  const int splits = std::clamp<int64_t>((tiles.warps() == 1 ? 4096 : 512) / blocks, 1, most);
+  // Past a full GPU, more blocks only even out unequal lengths, and make the splits slow to join.
+  const int64_t filling = tiles.warps() == 1 ? 1024 : 128;
+  const int64_t wanted = std::max(filling / blocks, std::min<int64_t>(4 * filling / blocks, 32));
+  const int splits = std::clamp<int64_t>(wanted, 1, most);
   return {tiles, splits,
           checked({problem.groups * blocks * splits, tiles.threads(),
                    tiles.shared_bytes() + kPeakBytes})};

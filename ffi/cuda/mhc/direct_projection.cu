@@ -4,7 +4,7 @@
 
 namespace voltur {
 
-template <class T>
+template <class T, bool kWhole>
 VOLTUR_KERNEL(plan::kMhcThreads, 2)
 direct_projection_kernel(const DirectArguments args) {
   using plan::kDirectDepth, plan::kDirectTokens, plan::kMhcThreads, plan::kPassMixes;
@@ -16,16 +16,27 @@ direct_projection_kernel(const DirectArguments args) {
   const float* weights = in_group<float>(args.weights, group) + int64_t{squares ? 0 : k} * depth;
 
   float sums[kDirectTokens] = {};
+  constexpr int kCount = Run<T>::kCount;
 #pragma unroll
-  for (int step = 0; step < kDirectDepth; step += kMhcThreads) {
-    const int own = split * kDirectDepth + step + thread_index(), column = std::min(own, depth - 1);
-    const float weight = global_load<float>(weights + column);
+  for (int step = 0; step < kDirectDepth; step += kMhcThreads * kCount) {
+    const int column = split * kDirectDepth + step + thread_index() * kCount, left = depth - column;
+    Run<float> own[kCount / 4];
+    Run<T> runs[kDirectTokens];
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      if (i < left) own[i / 4].read(weights + column + i, left - i, kWhole);
+    }
 #pragma unroll
     for (int t = 0; t < kDirectTokens; ++t) {
-      const T* token =
-          in_group<T>(args.streams.data, group) + int64_t{std::min(first + t, tokens - 1)} * depth;
-      const float x = to_float(global_load<T>(token + column));
-      sums[t] += own < depth ? x * (squares ? x : weight) : 0;
+      const T* token = in_group<T>(args.streams.data, group) + int64_t{first + t} * depth;
+      if (left > 0 && first + t < tokens) runs[t].read(token + column, left, kWhole);
+      float x[kCount];
+      runs[t].widen(x);
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        sums[t] =
+            fmaf(x[i], squares ? x[i] : bit_cast<float>(own[i / 4].bits.word[i % 4]), sums[t]);
+      }
     }
   }
   sum_over_lanes(sums, kWarpSize);
@@ -51,9 +62,12 @@ direct_projection_kernel(const DirectArguments args) {
 
 void launch_direct_projection(const plan::Launch& shape, const DirectArguments& args,
                               Stream stream) {
-  launch(by_dtype(args.streams.dtype,
-                  [](auto type) { return direct_projection_kernel<decltype(type)>; }),
-         shape, stream, args);
+  const auto kernel = by_dtype(args.streams.dtype, [&](auto type) {
+    using T = decltype(type);
+    return has_whole_tokens<T>(args.streams) ? direct_projection_kernel<T, true>
+                                             : direct_projection_kernel<T, false>;
+  });
+  launch(kernel, shape, stream, args);
 }
 
 }  // namespace voltur

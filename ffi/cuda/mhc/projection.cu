@@ -104,8 +104,8 @@ void launch_mhc_projection(const plan::Launch& shape, const ProjectionArguments&
                            Stream stream) {
   const auto kernel = by_dtype(args.streams.dtype, [&](auto type) {
     using T = decltype(type);
-    const bool whole = args.streams.count * args.streams.width % Run<T>::kCount == 0;
-    return whole ? mhc_projection_kernel<T, true> : mhc_projection_kernel<T, false>;
+    return has_whole_tokens<T>(args.streams) ? mhc_projection_kernel<T, true>
+                                             : mhc_projection_kernel<T, false>;
   });
   launch(kernel, shape, stream, args);
 }

@@ -48,6 +48,11 @@ VOLTUR_DEVICE const T* in_group(const Grouped<const Pointee*>& array, int group)
   return static_cast<const T*>(array.data) + group * array.group_stride;
 }
 
+template <class T>
+bool has_whole_tokens(const Streams& streams) {
+  return streams.count * streams.width % Run<T>::kCount == 0;
+}
+
 // Gives choose(a value of the dtype's type).
 template <class Choose>
 auto by_dtype(Dtype dtype, Choose choose) {

@@ -46,6 +46,9 @@ struct PagedBlock {
   // Beside the largest sums there are no registers for bytes on their way to becoming float16.
   static constexpr bool kPrefetch =
       kTiles.stages == 2 && (sizeof(typename Config::Page) == 2 || kWarpRows * kSlice < 4096);
+  // Bytes wait in registers anyway, so they need no second stage.
+  static constexpr bool kHolds =
+      kTiles.stages == 1 && sizeof(typename Config::Page) == 1 && kWarpRows == 16;
   static constexpr uint32_t kStageBytes = kTiles.stage_bytes(), kQueryOffset = kTiles.row_offset();
   static constexpr uint32_t kPeakOffset = kTiles.shared_bytes();
 
@@ -295,17 +298,16 @@ struct PagedBlock {
                                ? sequence.position(place.token(args, place.warp_row)) + 1 - kStep
                                : -plan::kMaxAxis;
 
-    uint32_t stage = 0, coming = kPrefetch ? fetch(steps.next, 0) : 0;
+    uint32_t stage = 0, coming = kPrefetch || kHolds ? fetch(steps.next, 0) : 0;
     bool steady = false;
 #pragma unroll 1
     for (int step = steps.next; step < steps.last; ++step) {
-      if (!kPrefetch) {
-        sync_block();
-        coming = fetch(step, 0);
-      }
+      if (!kPrefetch) sync_block();
+      if (!kPrefetch && !kHolds) coming = fetch(step, 0);
       land(stage);
       const uint32_t present = coming, own = stage;
-      if (kPrefetch) coming = fetch(step + 1, stage = kStageBytes - stage);
+      if (kPrefetch) stage = kStageBytes - stage;
+      if (kPrefetch || kHolds) coming = fetch(step + 1, stage);
       const int key = steps.key(step);
       if (key >= covered_to + kStep + kWarpRows || present == 0) continue;
       const bool covered = present == bits_below(kStep) && key >= covered_from && key <= covered_to;

@@ -124,11 +124,10 @@ def triangle_multiplication(
     product = Contraction(*(("cik", "cjk") if outgoing else ("ckj", "cki")), "cij", widens=True)
 
     def module(x: jax.Array, mask: Any) -> jax.Array:
-        halves = fused.ln_gated_dual_proj(x, *norm, *(*first, mask), **options)
-        (z,) = _call.run(product, implementation, halves)
-        return fused.trimul_epilogue_ln(
-            z, x, *norm, *(*second, _live(mask, x)), add_input=add_input, **options
-        )
+        arrays: Any = (x, *norm, *first, mask)
+        (z,) = _call.run(product, implementation, fused.ln_gated_dual_proj(*arrays, **options))
+        arrays = (z, x, *norm, *second, _live(mask, x))
+        return fused.trimul_epilogue_ln(*arrays, add_input=add_input, **options)
 
     return _over_planes(module, x, checks.row_mask("mask", mask, x.shape[:-1]))
 
@@ -314,7 +313,8 @@ def outer_product_mean(
         parts = checks.pad_to_multiple(left, 1, turns).reshape(len(left), turns, -1, left.shape[2])
         sums = jax.lax.map(jax.checkpoint(some_rows), parts.swapaxes(0, 1))
         sums = jax.lax.collapse(sums, 0, 2)[:length]
-    update = sums.astype(jnp.float32) / share**2
+    # Pairs with no rows would take a cotangent past float16 back to their sums of zero.
+    update = jnp.where(counts[..., None] > 0, sums, 0).astype(jnp.float32) / share**2
     if bo is not None:
         update += bo.astype(jnp.float32)[None, None]
     update = (update / (1e-3 + counts[..., None])).astype(msa.dtype)

@@ -17,6 +17,13 @@ from voltur._ops.shapes import Shapes
 from voltur._sharding import Axes
 
 
+def _split(qkv: jax.Array, k_pages: jax.Array, v_pages: jax.Array) -> Arrays:
+    key_heads, dim, value_dim = k_pages.shape[2], k_pages.shape[3], v_pages.shape[3]
+    cuts = [qkv.shape[2] - key_heads * width for width in (dim + value_dim, value_dim)]
+    parts = zip(jnp.split(qkv, cuts, 2), (dim, dim, value_dim), strict=True)
+    return tuple(x.reshape(*x.shape[:2], x.shape[2] // max(size, 1), size) for x, size in parts)
+
+
 @dataclass(frozen=True)
 class AppendKv:
     """Operands: a Cache; q, k and v, or all three as the first; cos and sin."""
@@ -43,11 +50,9 @@ class AppendKv:
 
     def reference(self, operands: Arrays) -> Arrays:
         cache, (q, k, v, cos, sin) = Cache(*operands[:-5]), operands[-5:]
-        like, (pages, page_size, key_heads, dim) = self._query(operands), cache.k_pages.shape
+        like, (pages, page_size) = self._query(operands), cache.k_pages.shape[:2]
         if k is None:
-            q, k, v = jnp.split(q, [like.shape[2] * dim, (like.shape[2] + key_heads) * dim], -1)
-            q, k = q.reshape(like.shape), k.reshape(*k.shape[:2], key_heads, dim)
-            v = v.reshape(*v.shape[:2], *cache.v_pages.shape[2:])
+            q, k, v = _split(q, cache.k_pages, cache.v_pages)
         q, k, v = (x.astype(checks.widened(x.dtype)) for x in (q, k, v))
         positions, real = cache.positions(q.shape[1])
         if cos is not None:
@@ -143,8 +148,11 @@ def append_kv(
         sizes["heads"], rest = divmod(sizes["width"] - others, sizes["dim"])
         if rest or sizes["heads"] < 1:
             raise ValueError(
-                f"qkv has width {sizes['width']}; expected heads of {sizes['dim']}, and {others} for k and v"
+                f"qkv has width {sizes['width']}; expected heads of {sizes['dim']}, "
+                f"and {others} for k and v"
             )
+        if jax.device_count() > 1:  # the pages may be sharded by head, which this axis mixes up
+            parts = _split(parts[0], *pages)
     given = Cache(*pages, page_table, lengths, query_lengths, k_scale, v_scale)
     cache = checked_cache(s, parts[0].dtype, given)
     if cos is not None or sin is not None:

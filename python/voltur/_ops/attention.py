@@ -80,7 +80,7 @@ def _band(is_causal: bool, window: Any) -> tuple[int, int]:
     return max(-limit, min(before, limit)), max(-limit, min(after, 0 if is_causal else limit))
 
 
-def _over_batch_axes(op: Attention, implementation: str | None, operands: Arrays) -> Any:
+def over_batch_axes(op: Attention, implementation: str | None, operands: Arrays) -> Any:
     """Runs the op, which takes one batch axis, on any number of them."""
     batch = operands[0].shape[:-3]
     if len(batch) == 1:
@@ -93,7 +93,7 @@ def _over_batch_axes(op: Attention, implementation: str | None, operands: Arrays
         return jax.tree.map(lambda y: y.reshape(*batch, *y.shape[1:]), results)
     axes = tuple(0 if x is not None and len(x) == batch[0] else None for x in operands)
     operands = jax.tree.map(lambda x: x if len(x) == batch[0] else x[0], operands)
-    return jax.vmap(functools.partial(_over_batch_axes, op, implementation), (axes,))(operands)
+    return jax.vmap(functools.partial(over_batch_axes, op, implementation), (axes,))(operands)
 
 
 def dot_product_attention(
@@ -171,7 +171,7 @@ def dot_product_attention(
         _lengths("key_value_seq_lengths", key_value_seq_lengths, batch, keys),
         None if sinks is None else _per_score("sinks", sinks[:, None, None], scores),
     )
-    output, *rest = _over_batch_axes(op, implementation, operands)
+    output, *rest = over_batch_axes(op, implementation, operands)
     if not return_residual:
         return output
     top, total = jnp.split(jax.lax.stop_gradient(rest[0]), 2, -1)

@@ -42,11 +42,11 @@ def _normalise_back(library: Library, norm: Norm, x: jax.Array, cotangent: jax.A
 _normalise.defvjp(lambda library, norm, x: (_normalise(library, norm, x), x), _normalise_back)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(library: Library, x: jax.Array, weights: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _product(library: Library, dtype: Any, x: jax.Array, weights: jax.Array) -> jax.Array:
     depth, width, step = *weights.shape, _plan.MAX_PANEL_DEPTH
     if not rescale.is_needed(x, library):
-        return x @ weights.astype(x.dtype)
+        return jnp.matmul(x, weights.astype(x.dtype), preferred_element_type=dtype)
     if depth > MOST_SECTIONS * step or not packing.whole_chunks(depth, width):
         return contract(library, "...d,dc->...c", x, weights, x.dtype)
     # The panel kernel rescales x on its way in, where XLA would take three more passes.
@@ -65,14 +65,15 @@ def _product(library: Library, x: jax.Array, weights: jax.Array) -> jax.Array:
     return _like(total, x)
 
 
-def _product_back(library: Library, operands: Arrays, cotangent: jax.Array) -> Arrays:
+def _product_back(library: Library, dtype: Any, operands: Arrays, cotangent: jax.Array) -> Arrays:
     x, weights = operands
+    cotangent = cotangent.astype(x.dtype)
     rows = [y.reshape(-1, y.shape[-1]) for y in (x, cotangent)]
     gradient = contract(library, "rd,rc->dc", rows[0], rows[1], weights.dtype)
-    return _product(library, cotangent, weights.T), gradient
+    return _product(library, x.dtype, cotangent, weights.T), gradient
 
 
-_product.defvjp(lambda library, *operands: (_product(library, *operands), operands), _product_back)
+_product.defvjp(lambda *args: (_product(*args), args[2:]), _product_back)
 
 
 @dataclass(frozen=True)
@@ -91,14 +92,17 @@ class Layers:
         if self.library is None:
             y = jnp.matmul(x, weights.astype(x.dtype), preferred_element_type=wide)
         else:
-            y = _product(self.library, x, weights).astype(wide)
+            # A gate or a factor may yet bring a sum back into float16's range.
+            y = _product(
+                self.library, wide if x.dtype == jnp.float16 else x.dtype, x, weights
+            ).astype(wide)
         return y if bias is None else y + bias
 
 
 def finished(y: jax.Array, x: jax.Array, mask: Any = None, residual: Any = None) -> jax.Array:
     """mask * y + residual, in x's dtype."""
     if mask is not None:
-        y *= mask[..., None]
+        y = jnp.where(mask[..., None], y, 0) if mask.dtype == jnp.bool_ else y * mask[..., None]
     return (y if residual is None else y + residual).astype(x.dtype)
 
 

@@ -44,7 +44,7 @@ class Gates:
     def widths(self) -> list[int]:
         return [self.streams ** (1 + (part == COMB)) * (part in self.parts) for part in range(3)]
 
-    def attributes(self, mixes: int) -> dict[str, float]:
+    def attributes(self, mixes: int) -> dict[str, Any]:
         names = ("streams", "post_mult", "pre_eps", "sinkhorn_eps", "repeat")
         return {"mixes": mixes} | {name: getattr(self, name) for name in names}
 
@@ -52,7 +52,7 @@ class Gates:
         return tuple(((tokens, width), "float32") if width else None for width in self.widths)
 
     def _scales(self, scale: jax.Array) -> jax.Array:
-        return jnp.concatenate([jnp.full(w, scale[i]) for i, w in enumerate(self.widths) if w])
+        return jnp.concatenate([jnp.full(w, scale[i]) for i, w in enumerate(self.widths)])
 
     def reference(self, operands: Arrays) -> Arrays:
         z, scale, base = operands

@@ -101,7 +101,7 @@ class Projection:
             ((tokens, count), "float32") if self.records or not self.gates.parts else None,
             ((tokens, 1), "float32") if self.records else None,
         )
-        numbers = self.gates.attributes(count) | {"depth": depth, "norm_eps": self.eps}
+        numbers: Any = self.gates.attributes(count) | {"depth": depth, "norm_eps": self.eps}
         if self.gates.parts and _plan.keeps_tokens(library.sm, n, width, count, size):
             *tables, applied = call_handler(
                 *(library, "mhc_kept", (streams, *_packed(library, fn), scale, base)),
@@ -143,7 +143,7 @@ class Projection:
         if not (wanted[0] or wanted[1]):
             return None, None, scale_gradient, base_gradient
 
-        plan = _plan.mhc_backward(*streams.shape, len(fn))
+        plan = _plan.mhc_backward(len(streams), given.shape[-2], given.shape[-1], len(fn))
         own = -(slopes * mixes).sum(-1, keepdims=True) * jnp.square(factors) / fn.shape[1]
         terms = [(slopes * factors, plan.mixes), (pre, _plan.MAX_STREAMS), (own, 4)]
         table = jnp.concatenate([checks.pad_last_axis(*term) for term in terms], -1)

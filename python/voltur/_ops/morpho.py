@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,14 @@ from voltur import _call, _dispatch, _plan
 from voltur._batching import Arrays, call_handler
 from voltur._loader import Library
 from voltur._ops import checks, rescale
-from voltur._ops.attention import dot_product_attention
+from voltur._ops.attention import over_batch_axes
+from voltur._ops.attention_op import Attention
 from voltur._ops.composite import Composite, Layers
 from voltur._ops.shapes import Shapes
-from voltur._sharding import Axes, row_axes
+from voltur._sharding import Axes, row_axes, varying_alike
+
+WIDEST = 128
+LEAST_SPREAD = 0.5  # the weight that a head's tokens give others, below which rounding shows
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,47 @@ class MorphoProjection(Composite):
         kinds = tuple(((len(x), w.shape[1]), x.dtype) for w in (w_phi, w_phi, w_v))
         results = call_handler(library, "morpho_projection", arrays, kinds)
         return tuple(y.reshape(*given.shape[:-1], -1) for y in results)
+
+
+@dataclass(frozen=True)
+class SelfPeakedAttention(Attention):
+    """Attention in which a token may weigh little but itself, as on a wide cube.
+
+    A score's gradient is then the small difference of cotangent . value and cotangent . output, and
+    the output's rounding swamps it. A row of them should add up to zero, so their actual sum is
+    that error. A column of ones beside the keys measures it, in one more pass.
+    """
+
+    def backward(
+        self,
+        library: Library,
+        operands: Arrays,
+        recorded: Arrays,
+        cotangents: Arrays,
+        wanted: Sequence[bool],
+    ) -> Arrays:
+        (query, key, *rest), (output, statistics), upstream = operands, recorded, cotangents[0]
+
+        def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+            return (a.astype(jnp.float32) * b.astype(jnp.float32)).sum(-1, keepdims=True)
+
+        def error(deltas: jax.Array) -> Any:
+            wider = (
+                checks.pad_last_axis(query, query.shape[-1] + 1),
+                jnp.concatenate([key, jnp.ones_like(key[..., :1])], -1),
+            )
+            only_query = [i == 0 for i in range(len(wanted))]
+            sums = self.gradients(
+                library, (*wider, *rest), statistics, upstream, deltas, only_query
+            )[0]
+            return varying_alike((sums[..., -1:].astype(jnp.float32) / self.scale, deltas))[0]
+
+        deltas = dot(output, upstream)
+        if self.scale != 0:
+            own = jnp.exp(self.by_head(dot(query, key))[..., 0] * self.scale - statistics[..., 0])
+            others = jnp.square(1 - own / statistics[..., 1]).mean((0, 2))
+            deltas += jax.lax.cond(others.min() < LEAST_SPREAD**2, error, jnp.zeros_like, deltas)
+        return self.gradients(library, operands, statistics, upstream, deltas, wanted)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))
@@ -88,8 +133,8 @@ def morpho_attention(
     """Attention whose scores compare points of a unit cube.
 
     In each head, with phi = sigmoid(x w_phi) and w = gate_q * gate_k, the score of i and j is
-    scale * the sum over c of w[c] (2 phi[i, c] phi[j, c] - phi[i, c] - phi[j, c]). The result is the
-    scores' softmax over j times x w_v. Heads are contiguous blocks of columns.
+    scale * the sum over c of w[c] (2 phi[i, c] phi[j, c] - phi[i, c] - phi[j, c]). The result is
+    the scores' softmax over j times x w_v. Heads are contiguous blocks of columns.
 
     Args:
         x: [..., length, dim].
@@ -115,12 +160,14 @@ def morpho_attention(
 
     def planner(sm: int) -> Sequence[_plan.Launch]:
         checks.require_dtype("x", x, checks.HALVES)
+        if max(cube, dim // heads) > WIDEST:
+            raise ValueError(f"the kernels take a cube and a head of values up to {WIDEST} wide")
         return _plan.Attention(1, 1, heads, heads, 1, 1, cube, dim // heads).launches(sm, False)
 
     name = _dispatch.requested(implementation)
     if x.size == 0 or _dispatch.choose("morpho_attention", name, planner) is None:
-        output: jax.Array = _reference(x, w_phi, w_v, gates, scale, bool(causal))
-        return output
+        plain: jax.Array = _reference(x, w_phi, w_v, gates, scale, bool(causal))
+        return plain
 
     # Softmax drops what is constant in a row, which leaves scale / 2 * (w * t[i]) . t[j].
     parameters = (
@@ -131,7 +178,7 @@ def morpho_attention(
         y.reshape(*x.shape[:-1], heads, -1)
         for y in _call.run(MorphoProjection(), name, (x, *parameters))
     )
-    output = dot_product_attention(
-        query, key, value, scale=scale / 2, is_causal=bool(causal), implementation=name
-    )
+    reach = _plan.MAX_AXIS
+    op = SelfPeakedAttention(scale / 2, "seq", 0, reach, 0 if causal else reach, statistics=False)
+    output: jax.Array = over_batch_axes(op, name, (query, key, value, *[None] * 5))[0]
     return output[..., : dim // heads].reshape(x.shape)

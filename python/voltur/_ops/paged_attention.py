@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from voltur import _call, _plan
@@ -65,7 +66,7 @@ class PagedAttention:
             logits -= by_head(slopes, 0) * behind[:, None, None]
         logits = jnp.where(visible[:, None, None], logits, -jnp.inf)
         sink = jnp.where(real[:, None, None, :, None], by_head(sinks, -jnp.inf), -jnp.inf)
-        top = jnp.maximum(logits.max(-1, keepdims=True, initial=jnp.finfo(wide).min), sink)
+        top = jnp.maximum(logits.max(-1, keepdims=True, initial=np.finfo(wide).min), sink)
         weights = jnp.exp(logits - top)
         total = weights.sum(-1, keepdims=True) + jnp.exp(sink - top)
         output = jnp.einsum(
@@ -170,7 +171,7 @@ def paged_attention(
         checks.number("scale", query.shape[-1] ** -0.5 if scale is None else scale),
         checks.soft_cap(logits_soft_cap),
         reach("window", window),
-        reach("sink_tokens", sink_tokens or 0, 0),
+        reach("sink_tokens", 0 if sink_tokens is None else sink_tokens, 0),
         reach("chunk_size", chunk_size),
         bool(return_residual),
     )

@@ -132,8 +132,7 @@ def main(words: Sequence[str], implementations: Sequence[str], json_path: str | 
             print(f"\nSkipped {workload} ({cause}). Run:\n  {demo.INSTALL}", file=sys.stderr)
             continue
         report["results"][workload] = _measure(problem, _worth_timing(workload, names), ceilings)
-    text = json.dumps(report, indent=1)
-    print(text if json_path == "-" else render(report))
-    if json_path not in (None, "-"):
-        Path(json_path).write_text(text + "\n")
+        if json_path not in (None, "-"):  # each time, so that a run cut short loses nothing
+            Path(json_path).write_text(json.dumps(report, indent=1) + "\n")
+    print(json.dumps(report, indent=1) if json_path == "-" else render(report))
     return 0
