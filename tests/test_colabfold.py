@@ -68,11 +68,25 @@ def test_no_selector_falls_back_at_the_real_widths(kernels, dtype):
 
 def test_a_block_takes_every_selector_and_leaves_xla_only_the_long_sums(host):
     with colabfold.install(host.name):
-        model = Evoformer(21, 20)
+        model = Evoformer(21, 40)
         text = jax.jit(model.function("float16", True)).lower(*model.arguments("float16")).as_text()
     assert not re.search(r"stablehlo\.(rsqrt|logistic|exponential)|_norm_v", text)
-    # Two triangle products; for the outer product mean, three if many rows are live and two if few.
-    assert text.count("dot_general") == 7
+    # Two triangle products; and for the outer product mean, the rows' count and one more product
+    # if few are live, or two if many are.
+    products = re.findall(r"dot_general.*: \(tensor<[\dx]*(\w+)>, tensor<[\dx]*(\w+)>\)", text)
+    assert products == [("f16", "f16")] * 7
+
+
+@pytest.mark.parametrize("live_rows", [16, 17])
+def test_the_outer_product_mean_of_a_padded_msa(host, live_rows):
+    model = Evoformer(9, 40)
+    parameters, key, (activations, masks) = model.arguments("float32")
+    inputs = activations, masks | {"msa": masks["msa"].at[live_rows:].set(0)}
+    expected = jax.jit(model.function("float32"))(parameters, key, inputs)
+    with colabfold.install(host.name):
+        halves = jax.tree.map(lambda x: x.astype("float16"), inputs)
+        actual = host.jit(model.function("float16", True), parameters, key, halves)
+    assert model.error(actual, expected) < 3e-3
 
 
 def test_a_block_has_gradients(host):

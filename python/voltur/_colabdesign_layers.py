@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 import voltur
-from voltur import _dispatch
+from voltur import _dispatch, _haiku
 from voltur._ops import alphafold
 
 Layer = Callable[..., jax.Array | None]
@@ -27,26 +27,14 @@ def _weights(name: str, *shape: int) -> Any:
     return hk.get_parameter(name, shape, jnp.bfloat16)
 
 
-def _scale_and_offset(width: int) -> tuple[Any, Any]:
-    scale, offset = (hk.get_parameter(name, (width,), jnp.float32) for name in ("scale", "offset"))
-    return scale, offset
-
-
-def _norm(scope: str, width: int) -> tuple[Any, Any]:
-    with hk.name_scope(scope):
-        return _scale_and_offset(width)
-
-
-def _linear(scope: str, inputs: int, outputs: int) -> tuple[Any, Any]:
-    with hk.name_scope(scope):
-        return _weights("weights", inputs, outputs), _weights("bias", outputs)
+_linear = functools.partial(_haiku.linear, dtype=jnp.bfloat16)
 
 
 def _attention_parameters(config: Any, width: int) -> dict[str, Any] | None:
     total, heads = config.get("key_dim", width), config.num_head
     if not config.gating or config.get("value_dim", width) != total:
         return None
-    scale, offset = _norm("query_norm", width)
+    scale, offset = _haiku.norm("query_norm", width)
     projections = {"wq": "query_w", "wk": "key_w", "wv": "value_w", "wg": "gating_w"}
     with hk.name_scope("attention"):
         return {
@@ -64,7 +52,7 @@ def _layer_norm(module: Any, name: str | None, x: jax.Array) -> jax.Array | None
         return None
     if not (module._temp_create_scale and module._temp_create_offset):
         return None
-    scale, offset = _scale_and_offset(x.shape[-1])
+    scale, offset = _haiku.scale_and_offset(x.shape[-1])
     return voltur.layer_norm(x, scale, offset, eps=module.eps, implementation=name)
 
 
@@ -74,7 +62,7 @@ def _transition(module: Any, name: str | None, x: jax.Array, mask: jax.Array) ->
     hidden = int(width * module.config.num_intermediate_factor)
     return voltur.transition(
         x,
-        *_norm("input_layer_norm", width),
+        *_haiku.norm("input_layer_norm", width),
         *_linear("transition1", width, hidden),
         *_linear("transition2", hidden, width),
         implementation=name,
@@ -96,11 +84,11 @@ def _triangle_multiplication(
         return [jnp.concatenate(halves, -1) for halves in zip(*sides, strict=True)]
 
     p: dict[str, Any] = {}
-    p["scale"], p["offset"] = _norm("left_norm_input" if fused else "layer_norm_input", width)
+    p["scale"], p["offset"] = _haiku.norm("left_norm_input" if fused else "layer_norm_input", width)
     p["wp"], p["bp"] = both_sides("projection")
     p["wg"], p["bg"] = both_sides("gate")
     center = "center_norm" if fused else "center_layer_norm"
-    p["center_scale"], p["center_offset"] = _norm(center, hidden)
+    p["center_scale"], p["center_offset"] = _haiku.norm(center, hidden)
     p["wo"], p["bo"] = _linear("output_projection", hidden, width)
     p["output_wg"], p["output_bg"] = _linear("gating_linear", width, width)
     direction = _DIRECTIONS[config.equation]
@@ -124,7 +112,7 @@ def _row_attention(
     if pair.dtype != msa.dtype or (p := _attention_parameters(config, msa.shape[-1])) is None:
         return None
     wb = _weights("feat_2d_weights", width, config.num_head)
-    bias = alphafold.pair_bias(pair, *_norm("feat_2d_norm", width), wb, implementation=name)
+    bias = alphafold.pair_bias(pair, *_haiku.norm("feat_2d_norm", width), wb, implementation=name)
     return alphafold.self_attention(msa, mask, bias, column=False, implementation=name, **p)
 
 
@@ -139,15 +127,7 @@ def _column_attention(
 def _outer_product_mean(
     module: Any, name: str | None, msa: jax.Array, mask: jax.Array
 ) -> jax.Array:
-    width, outer, outputs = (
-        msa.shape[-1],
-        module.config.num_outer_channel,
-        module.num_output_channel,
-    )
-    p = {"wo": _weights("output_w", outer, outer, outputs), "bo": _weights("output_b", outputs)}
-    p["scale"], p["offset"] = _norm("layer_norm_input", width)
-    p["lw"], p["lb"] = _linear("left_projection", width, outer)
-    p["rw"], p["rb"] = _linear("right_projection", width, outer)
+    p = _haiku.outer_product_mean(module, msa)
     return alphafold.outer_product_mean(msa, mask, implementation=name, **p)
 
 
@@ -167,16 +147,11 @@ LAYERS: dict[tuple[str, str], tuple[Layer, list[str]]] = {
 
 
 def subclass(base: Any, layer: Layer, implementation: str | None) -> Any:
-    """Haiku gives a method its name scope only as a class is made, so setting one would not do."""
-
-    @functools.wraps(base.__call__, updated=())
-    def call(*args: Any, **options: Any) -> Any:
+    def ours(*args: Any, **options: Any) -> jax.Array | None:
         module, x, *rest = inspect.signature(base.__call__).bind(*args, **options).args
-        name, result = _dispatch.requested(implementation), None
-        # ColabDesign's own code makes the parameters, so they start as they always do.
-        suits = x.dtype == jnp.bfloat16 and not hk.running_init()
-        if suits and _dispatch.choose("ColabDesign", name) is not None:
-            result = layer(module, name, x, *rest)
-        return base.__call__(*args, **options) if result is None else result
+        name = _dispatch.requested(implementation)
+        if x.dtype != jnp.bfloat16 or _dispatch.choose("ColabDesign", name) is None:
+            return None
+        return layer(module, name, x, *rest)
 
-    return type(base)(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
+    return _haiku.subclass(base, ours)

@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from voltur import _devices, _dispatch, _plan
+from voltur import _clients, _devices, _dispatch, _plan
 from voltur._errors import Unsupported
 from voltur._installation import Installation, replace
+from voltur._ops import alphafold as _alphafold
 from voltur._ops import attention as _attention
 from voltur._ops import checks as _checks
 from voltur._ops import fused as _fused
@@ -301,7 +302,7 @@ def opm_update(
     return _any_width(_fused.opm_update, global_config, dtype, implementation)
 
 
-def _dispatch_modules() -> list[ModuleType]:
+def _model() -> ModuleType:
     try:
         model = importlib.import_module("alphafold.model.modules")
     except ImportError as error:
@@ -312,8 +313,35 @@ def _dispatch_modules() -> list[ModuleType]:
         raise Unsupported(
             f"{model.__file__} has no dispatch layer; install alphafold-colabfold 2.3.20 or later"
         )
-    copies = sys.modules.get("colabfold_kernels")
-    return [model.fused_ops] + ([copies] if copies else [])
+    return model
+
+
+def _outer_product_mean(model: ModuleType, implementation: str | None) -> Any:
+    """No selector reaches a deep MSA's, which the model takes through a float32 product."""
+    from voltur import _haiku  # which needs the client's packages
+
+    few = model.OPM_REASSOCIATE_ROWS
+
+    def ours(
+        module: Any, act: Any, mask: Any, is_training: bool = True, residual: Any = None
+    ) -> Any:
+        config = module.global_config
+        if len(act) <= few or not opm_update(
+            config, act.dtype, 0, 0, implementation=implementation
+        ):
+            return None
+        update = functools.partial(
+            _alphafold.outer_product_mean,
+            **_haiku.outer_product_mean(module, act),
+            residual=residual,
+            implementation=_implementation(config, implementation),
+        )
+        # A shallow MSA comes padded to the full depth.
+        return jax.lax.cond(
+            mask[few:].any(), lambda: update(act, mask), lambda: update(act[:few], mask[:few])
+        )
+
+    return _haiku.subclass(model.OuterProductMean, ours)
 
 
 def install(implementation: str | None = None) -> Installation:
@@ -331,9 +359,16 @@ def install(implementation: str | None = None) -> Installation:
     # The model asks this only to make a bias of zeros, which our attention does without.
     replacements["_legacy_cc"] = lambda global_config: None
 
-    return replace(
+    model = _model()
+    changes: list[tuple[Any, str, Any]] = [
         (module, name, replacement)
-        for module in _dispatch_modules()
+        for module in (model.fused_ops, sys.modules.get("colabfold_kernels"))  # which holds copies
         for name, replacement in replacements.items()
         if hasattr(module, name)
-    )
+    ]
+    arguments = _clients.parameters(model, "OuterProductMean.__call__")
+    if arguments == ["self", "act", "mask", "is_training", "residual"] and hasattr(
+        model, "OPM_REASSOCIATE_ROWS"
+    ):
+        changes.append((model, "OuterProductMean", _outer_product_mean(model, implementation)))
+    return replace(changes)
