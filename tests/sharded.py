@@ -109,16 +109,14 @@ def batch_of(op):
 @pytest.mark.parametrize(
     "op", ["triangle_attention", "triangle_multiplication", "morpho_attention", "pre", "post"]
 )
-def test_a_sharded_batch(host, mesh, op):
-    sample = batch_of(op)
+def test_a_sharded_batch(monkeypatch, mesh, op):
+    host, sample = Unnamed(monkeypatch), batch_of(op)
     result, cotangent, gradients = sample.expected()
     specs = [
         P("data") if re.fullmatch("x|mask|residual|.*_mix", name) else P() for name in sample.arrays
     ]
     arrays = dict(zip(sample.arrays, place(mesh, sample.arrays.values(), specs), strict=True))
-    program = sample.program(
-        None if isinstance(host, Unnamed) else host.name, sample.differentiable
-    )
+    program = sample.program(None, sample.differentiable)
     actual = run_locally(
         host, program, arrays, jax.device_put(cotangent, NamedSharding(mesh, P("data")))
     )

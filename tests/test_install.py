@@ -110,11 +110,14 @@ def test_one_build_runs_on_the_oldest_and_the_newest_jax(fresh, version, jax):
     shutil.copy(host, site / "voltur_sm75_host")
 
     script = environment.folder / "env/bin/voltur"
-    assert "cases pass." in environment.run(script, "check", "-i", "sm75-host")
-    tests = [
-        ROOT / f"tests/test_{name}.py" for name in ("transforms", "sharding", "dispatch", "loader")
-    ]
-    environment.run("-m", "pytest", "-p", "no:cacheprovider", "-k", "not sm70 and not sm80", *tests)
+    check = environment.run(script, "check", "-i", "sm75-host", JAX_DISABLE_MOST_OPTIMIZATIONS="1")
+    assert "cases pass." in check
+    # Calls that name no implementation pass through every layer of the wrapper.
+    run_tests = ("-m", "pytest", "-p", "no:cacheprovider", "-k")
+    names = ("transforms", "sharding", "dispatch", "loader")
+    tests = [ROOT / f"tests/test_{name}.py" for name in names]
+    environment.run(*run_tests, "not sm70 and not sm80 and not four_devices", *tests)
+    environment.run(*run_tests, "not sm75", ROOT / "tests/sharded.py", JAX_NUM_CPU_DEVICES="4")
 
 
 def test_source_builds(fresh):

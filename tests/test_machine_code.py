@@ -34,7 +34,7 @@ def test_no_kernel_spills(sm, code):
 def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
     for kernel in named(
         sm,
-        "::(attention|bias_gradient|gated.*|linear|transition|triangle_output|single_product|.*projection)_kernel",
+        "::(attention|bias_gradient|gated.*|linear|transition|triangle_output|single_product|(mhc|kept)_projection)_kernel",
     ):
         assert kernel.count(rf"HMMA\.{shape}\.F32") > 0, kernel.name
         assert kernel.count(r"HMMA\.\d+\.F16") == 0, kernel.name

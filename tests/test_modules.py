@@ -32,12 +32,14 @@ def test_a_transition_with_no_optional_operand(everywhere, width):
     everywhere.check("transition", *args, None)
 
 
-@pytest.mark.parametrize(("dtype", "direction"), zip(DTYPES, ["outgoing", "incoming"], strict=True))
+@pytest.mark.parametrize(
+    ("dtype", "direction"), [("float16", "outgoing"), ("bfloat16", "incoming")]
+)
 def test_triangle_multiplication(everywhere, dtype, direction):
     everywhere.check_sample(Draw(dtype).triangle_multiplication(13, 128, 64, direction=direction))
 
 
-@pytest.mark.parametrize(("dtype", "node"), zip(DTYPES, ["starting", "ending"], strict=True))
+@pytest.mark.parametrize(("dtype", "node"), [("float16", "starting"), ("bfloat16", "ending")])
 def test_triangle_attention(everywhere, dtype, node):
     everywhere.check_sample(Draw(dtype).triangle_attention(21, 64, 16, node=node))
 

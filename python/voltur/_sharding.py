@@ -93,7 +93,8 @@ class _Splitter:
             inward, outward = (tuple(NamedSharding(mesh, s) for s in each) for each in specs)
             return mesh, local, outward, inward
 
-        call = custom_partitioning(lambda *arrays: self._function(arrays))
+        # custom_partitioning refuses constants, such as an arange on jax 0.6. The jit holds them.
+        call = custom_partitioning(lambda *arrays: jax.jit(self._function)(arrays))
         call.def_partition(
             partition,
             infer_sharding_from_operands=lambda *args: partition(*args)[2],
