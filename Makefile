@@ -4,7 +4,7 @@ SOURCES := $(shell find ffi tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o
 # ON builds the host libraries with AddressSanitizer.
 SANITIZE ?= OFF
 
-.PHONY: build wheels replay demo test test-clients lint format clean
+.PHONY: build wheels replay demo test test-clients figures lint format clean
 
 build: .venv/ready
 	$(TOOLS) VOLTUR_ARCHITECTURES=$${VOLTUR_ARCHITECTURES:-all} \
@@ -28,9 +28,12 @@ test: build
 	if [ -d .toolchain ]; then bash scripts/wheels.sh; else echo "Skipped the wheels: no toolchain."; fi
 	$(TOOLS) pytest -n 2
 
-# CLIENTS names some of colabfold, alphafold3 and colabdesign; by default, all.
+# CLIENTS names some of colabfold, alphafold3, colabdesign and smollm; by default, all.
 test-clients: build
 	bash scripts/clients.sh $(CLIENTS)
+
+figures: build
+	$(TOOLS) python -m tools.figures
 
 lint: .venv/ready
 	$(TOOLS) ruff check . && ruff format --check . && mypy

@@ -1,0 +1,1 @@
+"""For maintainers. No wheel holds these."""

@@ -1,0 +1,80 @@
+"""Rewrites the tables of docs/performance.md and the README's chart from docs/bench.json."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from voltur._tools import terminal
+
+DOCS = Path(__file__).parent.parent / "docs"
+# A table follows a comment with the start of its workloads' names, and optionally ", copy".
+TABLE = re.compile(r"(<!-- bench: (?P<start>.*?)(?P<copy>, copy)? -->\n)(?:\|.*\n)*")
+CHARTED = {
+    "attention 384x4x384x32": "Pair attention",
+    "triangle attention 384x128": "Triangle attention",
+    "triangle multiplication 384x128": "Triangle multiplication",
+    "transition 147456x128 to 512": "Pair transition",
+    "Evoformer block 384x512": "Evoformer block",
+    "causal attention 4x16x4096x64": "Causal attention",
+    "causal attention 4x16x4096x64, f+b": "Causal attention, with gradients",
+    "paged attention, decoding 32x4096": "Paged decoding",
+    "morpho attention 16x1024x256": "Morpho attention",
+    "gated projection 589824x128 to 256": "Gated projection",
+    "mHC pre 8192x4x4096": "mHC pre",
+    "layer norm 589824x128": "Layer norm",
+}
+
+
+def _table(results: dict[str, Any], start: str, with_copy: bool) -> str:
+    chosen = {name: row for name, row in results.items() if re.match(start, name)}
+    if not chosen:
+        raise ValueError(f"bench.json has no workload that starts with {start!r}")
+    libraries = list(dict.fromkeys(name for row in chosen.values() for name in row["voltur"]))
+    peers = sorted({name for row in chosen.values() for name in row["peer_ms"]}, key=str.lower)
+
+    def ours(figures: dict[str, float] | None) -> str:
+        if figures is None:
+            return "-"
+        share = f" ({figures['share_of_copy_bandwidth']:.0%})" if with_copy else ""
+        return f"{figures['ms']:.3f}{share}"
+
+    rows = [
+        [
+            name,
+            *(ours(row["voltur"].get(library)) for library in libraries),
+            *(f"{ms:.3f}" if (ms := row["peer_ms"].get(peer)) else "-" for peer in peers),
+        ]
+        for name, row in chosen.items()
+    ]
+    return terminal.table(["Workload", *libraries, *peers], rows) + "\n"
+
+
+def with_tables(page: str, report: dict[str, Any]) -> str:
+    return TABLE.sub(lambda m: m[1] + _table(report["results"], m["start"], bool(m["copy"])), page)
+
+
+def draw_chart(report: dict[str, Any], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    speedups = {
+        label: report["results"][name]["voltur"]["sm75"]["speedup"]["XLA"]
+        for name, label in CHARTED.items()
+        if name in report["results"]
+    }
+    figure = Figure((7.5, 3.3), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(axes.barh(list(speedups), list(speedups.values())), fmt="%.1f", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(f"Times as fast as XLA: the sm75 library on an {report['device']}")
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "voltur"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    measured, manual = json.loads((DOCS / "bench.json").read_text()), DOCS / "performance.md"
+    manual.write_text(with_tables(manual.read_text(), measured))
+    draw_chart(measured, DOCS / "speed.svg")
