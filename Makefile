@@ -4,12 +4,12 @@ SOURCES := $(shell find ffi tests -name '*.cc' -o -name '*.h' -o -name '*.cu' -o
 # ON builds the host libraries with AddressSanitizer.
 SANITIZE ?= OFF
 
-.PHONY: build wheels replay demo test test-clients figures lint format clean
+.PHONY: build wheels replay misuse demo test test-clients figures cards lint format clean
 
 build: .venv/ready
 	$(TOOLS) VOLTUR_ARCHITECTURES=$${VOLTUR_ARCHITECTURES:-all} \
 	  pip install --quiet --no-build-isolation --no-deps --editable . -C build-dir=build/dev \
-	  -C cmake.define.VOLTUR_HOST=ON -C cmake.define.VOLTUR_SANITIZE=$(SANITIZE)
+	  -C install.strip=false -C cmake.define.VOLTUR_HOST=ON -C cmake.define.VOLTUR_SANITIZE=$(SANITIZE)
 
 wheels: .venv/ready
 	bash scripts/wheels.sh
@@ -19,12 +19,16 @@ replay: build
 	mkdir -p build/replay
 	$(TOOLS) set -eo pipefail; for library in sm70 sm75 sm80; do \
 	  cmake --build build/dev --target replay_$$library; mv build/dev/replay_$$library build/replay; \
-	  python tests/replay/record.py $$library | gzip -1 > build/replay/$$library.gz; done
+	  python tests/replay/record.py $$library check | gzip -1 > build/replay/$$library.gz; done
+
+# For tests/test_handlers.py.
+misuse: build
+	$(TOOLS) cmake --build build/dev --target misuse_sm70 misuse_sm75 misuse_sm80
 
 demo: build
 	$(TOOLS) voltur demo
 
-test: build
+test: misuse
 	if [ -d .toolchain ]; then bash scripts/wheels.sh; else echo "Skipped the wheels: no toolchain."; fi
 	$(TOOLS) pytest -n 2
 
@@ -34,6 +38,9 @@ test-clients: build
 
 figures: build
 	$(TOOLS) python -m tools.figures
+
+cards: build
+	$(TOOLS) python -m tools.cards
 
 lint: .venv/ready
 	$(TOOLS) ruff check . && ruff format --check . && mypy

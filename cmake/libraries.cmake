@@ -5,9 +5,8 @@ if(NOT architectures AND NOT VOLTUR_HOST)
 endif()
 
 set(ffi ${PROJECT_SOURCE_DIR}/ffi)
-set(handler_sources ${ffi}/exports.cc ${ffi}/handler.cc ${ffi}/attention.cc ${ffi}/norm.cc
-                    ${ffi}/mhc.cc
-                    ${ffi}/paged.cc ${ffi}/panel.cc ${ffi}/projection.cc ${ffi}/single_product.cc)
+set(handlers handler attention mhc norm paged panel projection single_product)
+list(TRANSFORM handlers REPLACE ".+" "${ffi}/\\0.cc" OUTPUT_VARIABLE handler_sources)
 set(kernels paged/prefill paged/decoding paged/append paged/combine
             attention/by_keys attention/by_queries attention/narrow attention/wide attention/small
             attention/bias_gradient attention/rescale common/device norm/forward norm/backward
@@ -46,7 +45,7 @@ function(add_kernel_library name sm handlers)
 endfunction()
 
 if(architectures)
-  add_handlers(cuda_handlers ${ffi}/cuda/arch)
+  add_handlers(cuda_handlers ${ffi}/cuda/arch ${ffi}/exports.cc)
   list(TRANSFORM kernels REPLACE ".+" "${ffi}/cuda/\\0.cu" OUTPUT_VARIABLE cuda_sources)
   # Machine code for the planned cards, and PTX for any newer one.
   set(code_70 sm_70)
@@ -75,13 +74,28 @@ if(architectures)
 endif()
 
 if(VOLTUR_HOST)
-  add_handlers(host_handlers ${ffi}/host ${ffi}/host/machine.cc ${ffi}/host/tensor.cc)
+  add_library(host_machine OBJECT ${ffi}/host/machine.cc ${ffi}/host/meter.cc ${ffi}/host/tensor.cc)
+  target_include_directories(host_machine PRIVATE ${ffi})
+  target_compile_options(host_machine PRIVATE ${warnings} -O2)
+  target_link_libraries(host_machine PUBLIC ${CMAKE_DL_LIBS})
+  add_handlers(host_handlers ${ffi}/host ${ffi}/exports.cc)
+  # Fibers do not keep the sanitizer's stand-in stacks, on which it looks for use after return.
+  set(for_sanitizer --param=asan-use-after-return=0 -g1)
   if(VOLTUR_SANITIZE)
-    target_compile_options(host_handlers PUBLIC -fsanitize=address -g1)
+    target_compile_options(host_machine PRIVATE -fsanitize=address ${for_sanitizer})
+    target_compile_options(host_handlers PUBLIC -fsanitize=address ${for_sanitizer})
     target_link_options(host_handlers PUBLIC -fsanitize=address)
   else()
     target_link_options(host_handlers PUBLIC ${static_runtime})
   endif()
+
+  # For misuse.cc. The machine checks each access of a kernel, and the sanitizer those of a handler.
+  add_handlers(sanitized_handlers ${ffi}/host)
+  set_target_properties(sanitized_handlers PROPERTIES EXCLUDE_FROM_ALL ON)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(sanitized_handlers PUBLIC ${sanitizers} ${for_sanitizer} -D_GLIBCXX_ASSERTIONS)
+  target_link_options(sanitized_handlers PUBLIC ${sanitizers} -static-libasan -static-libubsan)
+
   # CMake gives a file one language, so each kernel reaches the C++ compiler through a stub.
   set(host_sources "")
   foreach(kernel ${kernels})
@@ -91,5 +105,9 @@ if(VOLTUR_HOST)
   endforeach()
   foreach(sm 70 75 80)
     add_kernel_library(sm${sm}-host ${sm} host_handlers ${host_sources})
+    target_link_libraries(voltur_sm${sm}_host PRIVATE host_machine)
+    add_executable(misuse_sm${sm} EXCLUDE_FROM_ALL tests/replay/misuse.cc
+                   $<TARGET_OBJECTS:voltur_sm${sm}_host>)
+    target_link_libraries(misuse_sm${sm} PRIVATE sanitized_handlers host_machine)
   endforeach()
 endif()

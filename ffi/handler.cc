@@ -54,9 +54,14 @@ Buffer::Buffer(const char* name, const RawBuffer& raw, size_t rank, const Dtypes
   }
   dtype_ = *raw.dtype;
   for (size_t axis = rank; axis-- > 1;) strides_[axis - 1] = strides_[axis] * shape_[axis];
-  if (reinterpret_cast<uintptr_t>(data_) % plan::kChunkBytes != 0) {
-    refuse(name, "does not start on a 16-byte boundary");
+  aligned(plan::kChunkBytes);
+}
+
+const Buffer& Buffer::aligned(int bytes) const {
+  if (reinterpret_cast<uintptr_t>(data_) % bytes != 0) {
+    refuse(name_, "does not start on a " + std::to_string(bytes) + "-byte boundary");
   }
+  return *this;
 }
 
 const Buffer& Buffer::required() const {

@@ -12,6 +12,7 @@
 
 #include "cuda/common/types.h"
 #include "library.h"
+#include "plan/convention.h"
 
 namespace voltur {
 
@@ -40,12 +41,14 @@ class Buffer {
  public:
   Buffer(const char* name, const RawBuffer& raw, size_t rank, const Dtypes& dtypes);
 
-  // Both give the buffer back. An absent one has every shape.
+  // These give the buffer back. An absent one has every shape.
   const Buffer& required() const;
   const Buffer& expect(std::initializer_list<Axis> shape) const;
+  const Buffer& aligned(int bytes) const;
 
   bool present() const { return data_ != nullptr; }
   Dtype dtype() const { return dtype_; }
+  int element_bytes() const { return dtype_ == Dtype::kFloat32 ? 4 : 2; }  // of floats
   int64_t size(size_t axis) const { return shape_[axis]; }
   // In elements, and zero for an axis of size 1.
   int64_t stride(size_t axis) const { return shape_[axis] == 1 ? 0 : strides_[axis]; }
@@ -85,18 +88,6 @@ struct Call {
   int integer(const char* name, int64_t lowest, int64_t highest) const;
   bool flag(const char* name) const { return integer(name, 0, 1); }
 };
-
-// Each is exported as voltur_<name>. Python's loader lists the same names.
-// clang-format off
-#define VOLTUR_HANDLERS(X) \
-  X(attention) X(attention_backward) X(attention_bias_gradient) X(attention_rescale) \
-  X(gated_dual_proj) X(gated_dual_proj_backward) X(outer_update) X(morpho_projection) \
-  X(mhc_mix) X(mhc_mix_backward) X(mhc_gates) X(mhc_gates_backward) \
-  X(mhc_projection) X(mhc_projection_backward) X(mhc_direct_projection) X(mhc_kept) \
-  X(linear) X(transition) X(triangle_output) \
-  X(paged_attention) X(paged_combine) X(append_kv) \
-  X(norm) X(norm_backward)
-// clang-format on
 
 #define VOLTUR_DECLARE(name) void name(const Call&);
 VOLTUR_HANDLERS(VOLTUR_DECLARE)

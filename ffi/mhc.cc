@@ -49,7 +49,7 @@ struct StreamCall : Tokens {
       : StreamCall(call, call.operand(0, "streams", 4, kFloatDtypes).required()) {}
 
   StreamCall(const Call& call, const Buffer& buffer)
-      : Tokens(call, buffer.size(1)), element_bytes(buffer.dtype() == Dtype::kFloat32 ? 4 : 2) {
+      : Tokens(call, buffer.size(1)), element_bytes(buffer.element_bytes()) {
     plan::check_streams(count, buffer.size(2), buffer.size(3));
     buffer.expect({or_one(groups)});
     streams = {buffer.grouped<const void>(),     buffer.dtype(),
@@ -90,9 +90,7 @@ struct StreamCall : Tokens {
                    {passes},
                    {divide_up(depth(), plan::kSlab)},
                    {plan::kSlab * plan::kPassPatches * plan::kPatch}});
-    require(reinterpret_cast<uintptr_t>(packed.data<void>()) % 32 == 0,
-            "the weights do not start on a 32-byte boundary");
-    return {packed.grouped<const Half>(),
+    return {packed.aligned(32).grouped<const Half>(),
             floats(2, "units", {or_one(groups), {passes * plan::kPassMixes}})};
   }
 };

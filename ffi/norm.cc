@@ -30,7 +30,6 @@ struct Common {
     const Buffer buffer = call.operand(index, name, 2, {Dtype::kFloat32});
     return buffer.expect({or_one(groups), {x.size(2)}}).grouped<const float>();
   }
-  int element_bytes() const { return x.dtype() == Dtype::kFloat32 ? 4 : 2; }
 
   Buffer x;
   int64_t groups;
@@ -49,7 +48,7 @@ void norm(const Call& call) {
                      args.offset.group_stride == 0;
   if (merge) args.rows *= common.groups;
   launch_norm(plan::plan_norm(merge ? 1 : common.groups, args.rows, common.x.size(2),
-                              common.element_bytes()),
+                              common.x.element_bytes()),
               common.x.dtype(), args, call.stream);
 }
 
@@ -65,7 +64,7 @@ void norm_backward(const Call& call) {
   const int64_t width = common.x.size(2);
   const auto plan_for = [&](int multiprocessors) {
     return plan::plan_norm_backward(multiprocessors, groups, common.args.rows, width,
-                                    common.element_bytes());
+                                    common.x.element_bytes());
   };
   const int partial_sums = plan_for(plan::kMostMultiprocessors).launch.blocks / groups;
   const auto sums = [&](const Buffer& buffer) {

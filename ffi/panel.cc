@@ -59,10 +59,8 @@ struct Common {
     packed.expect({or_one(groups), {strips}, {slabs}, {kSlab * kStrip}});
     terms.required().expect(
         {or_one(groups), {packed.dtype() == x.dtype() ? 1 : 2}, {strips * kStrip}});
-    require(reinterpret_cast<uintptr_t>(packed.data<void>()) % 32 == 0,
-            "the weights do not start on a 32-byte boundary");
-    return {packed.grouped<const Half>(), terms.grouped<const float>(), static_cast<int>(strips),
-            static_cast<int>(slabs)};
+    return {packed.aligned(32).grouped<const Half>(), terms.grouped<const float>(),
+            static_cast<int>(strips), static_cast<int>(slabs)};
   }
 
   // With the plan's warps, and the first result as the output.

@@ -18,6 +18,10 @@ if not GPU:  # most of a test's time would go to optimising code that runs once
     jax.config.update("jax_disable_most_optimizations", True)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stress", type=int, default=1, help="times as many random cases")
+
+
 def pytest_report_header():
     return f"jax {jax.__version__}; GPU libraries under test: {', '.join(GPU) or 'none (no GPU)'}"
 

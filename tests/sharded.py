@@ -138,6 +138,14 @@ def test_a_paged_cache_sharded_by_head(host, mesh):
     assert_close(actual, step(lambda op: getattr(oracle, op), *args))
 
 
+def test_sharded_query_heads_write_their_one_key_head_once(host, mesh):
+    draw = Draw()
+    cache = draw.cache([30, 9], 1, (32, 32), 16, False)[0]
+    qkv = tuple(draw.normal(2, 2, heads, 32) for heads in (4, 1, 1))
+    placed = tuple(place(mesh, qkv, [P(None, None, "model"), P(), P()]))
+    assert_close(host.jit(host.op("append_kv"), placed, *cache), oracle.append_kv(qkv, *cache))
+
+
 def test_a_fused_projection_leaves_the_pages_sharded(host, mesh):
     qkv, *pools, table, lengths = args = Draw().append_kv([30, 9], 2).args
     placed = place(mesh, [qkv, *pools], [P(), *[P(None, None, "model")] * 2])

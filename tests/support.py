@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import os
 import re
@@ -41,6 +42,16 @@ def squares_gradients(op, *args):
     """That loss's gradients in float64, for the floating-point operands in order."""
     result, pull_back = oracle.vjp(op, *args)
     return [pull_back(result)[name] for name in Sample(op, args).differentiable]
+
+
+def changed(sample, **arrays):
+    names = list(sample._arguments)
+    args = [arrays.pop(name, x) for name, x in zip(names, sample.args, strict=False)]
+    return dataclasses.replace(sample, args=tuple(args), options=sample.options | arrays)
+
+
+def forward(kernels, sample, **proof):
+    return kernels.jit(sample.call(kernels.name), sample.arrays, **proof)
 
 
 def skip_unless_memory(gigabytes):

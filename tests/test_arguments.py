@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import voltur
 from inputs import OPS, operands
-from voltur import _loader
+from voltur import _loader, _plan
 from voltur._tools.comparison import Sample, function_of
 from voltur._tools.draw import Draw
 
@@ -254,7 +254,7 @@ HANDLERS = {
 
 
 def test_every_handler_is_tried():
-    assert set(" ".join(HANDLERS.values()).split()) == set(_loader.HANDLERS)
+    assert set(" ".join(HANDLERS.values()).split()) == set(_plan.HANDLERS)
 
 
 @pytest.mark.parametrize("op", HANDLERS)

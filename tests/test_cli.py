@@ -1,6 +1,9 @@
 import json
+import re
 
+import jax
 import pytest
+from voltur import _plan
 from voltur._tools import alphafold_workloads, bench, check, cli, demo, oracle, timing, workloads
 
 
@@ -35,6 +38,15 @@ def test_check_fails_on_a_mismatch(monkeypatch, capsys, part, factor):
     monkeypatch.setattr(oracle, "vjp", wrong)
     assert cli.main(["check", "-i", "sm75-host"]) == 1
     assert "2 of 2 cases FAILED" in capsys.readouterr().out
+
+
+def test_check_reaches_every_handler(host):
+    reached = set()
+    for sample in check.samples().values():
+        result = jax.eval_shape(sample.call("xla"), sample.arrays)
+        traced = jax.make_jaxpr(sample.program(host.name, sample.differentiable))
+        reached |= set(re.findall(r"sm75_host_(\w+)_v\d", str(traced(sample.arrays, result))))
+    assert reached == set(_plan.HANDLERS)
 
 
 def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, capsys):

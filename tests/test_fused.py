@@ -1,13 +1,12 @@
 """The pieces behind ColabFold's selectors."""
 
-import dataclasses
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, skip_unless_memory
+from support import assert_close, changed, forward, skip_unless_memory
 from voltur._tools import oracle
 from voltur._tools.draw import Draw
 
@@ -28,16 +27,6 @@ CASES = [
     ("packed_attention", 3, 37, 32),
     ("packed_attention", 3, 37, 16, True),
 ]
-
-
-def changed(sample, **arrays):
-    names = list(sample._arguments)
-    args = [arrays.pop(name, x) for name, x in zip(names, sample.args, strict=False)]
-    return dataclasses.replace(sample, args=tuple(args), options=sample.options | arrays)
-
-
-def forward(kernels, sample, **proof):
-    return kernels.jit(sample.call(kernels.name), sample.arrays, **proof)
 
 
 def check_forward(kernels, sample):

@@ -1,6 +1,8 @@
 """Shapes and programs that break kernel libraries, tried on each op."""
 
 import hashlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +11,7 @@ import pytest
 from inputs import OPS
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import ROOT, Kernels, python, skip_unless_memory
-from test_fused import changed
+from support import ROOT, Kernels, changed, python, skip_unless_memory
 from voltur._tools import oracle
 from voltur._tools.comparison import Sample, shares_of_tolerance
 from voltur._tools.draw import Draw
@@ -207,6 +208,21 @@ def test_the_same_bits_on_every_run(gpu, op):
     args = sample.arrays, jax.tree.map(lambda y: Draw().normal(*y.shape).astype(y.dtype), kinds)
     compiled = gpu.compile(with_gradients(sample, gpu), *args)
     assert len({digest(compiled(*args)) for _ in range(30)}) == 1
+
+
+def test_calls_from_several_threads(kernels):
+    samples = [call(op, seed=seed) for op in ("triangle_attention", "pre") for seed in range(4)]
+    programs = [kernels.compile(s.call(kernels.name), s.arrays) for s in samples[::4]]
+    gate = threading.Barrier(len(samples))
+
+    def work(i):
+        gate.wait()
+        return [jax.device_get(programs[i // 4](samples[i].arrays)) for _ in range(5)]
+
+    with ThreadPoolExecutor(len(samples)) as pool:
+        for sample, runs in zip(samples, pool.map(work, range(len(samples))), strict=True):
+            assert_right(sample, runs[0], result_of(sample))
+            assert len(set(map(digest, runs))) == 1
 
 
 @pytest.mark.parametrize("op", WHOLE)

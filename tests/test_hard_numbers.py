@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 from inputs import ramp
-from support import assert_close
-from test_fused import changed, forward
+from support import assert_close, changed, forward
 from test_hard_cases import COMPOSED, assert_right, call, result_of, with_gradients
 from voltur import colabfold
 from voltur._tools.draw import Draw

@@ -91,7 +91,7 @@ with concurrent.futures.ThreadPoolExecutor(8) as pool:
     assert list(pool.map(work, range(1, 9))) == list(range(1, 9))
 print(len(names), len(set(names)))
 """
-    assert python(code, JAX_PLATFORMS="cpu").split() == [str(len(_loader.HANDLERS))] * 2
+    assert python(code, JAX_PLATFORMS="cpu").split() == [str(len(_plan.HANDLERS))] * 2
 
 
 def test_an_exported_program_runs_once_its_targets_are_registered(kernels, tmp_path):

@@ -3,8 +3,9 @@
 import jax
 import numpy as np
 import pytest
+import voltur
 from support import assert_close
-from voltur._ops import alphafold
+from voltur._ops import outer_product
 from voltur._tools import oracle
 from voltur._tools.comparison import Sample
 from voltur._tools.draw import Draw
@@ -62,7 +63,7 @@ def test_empty(everywhere, op):
 
 @pytest.mark.parametrize(("rows", "most_bytes"), [(3, 2**28), (40, 2**28), (40, 2**12)])
 def test_outer_product_mean(host, monkeypatch, rows, most_bytes):
-    monkeypatch.setattr(alphafold, "OUTER_BYTES", most_bytes)
+    monkeypatch.setattr(outer_product, "OUTER_BYTES", most_bytes)
     host.check_sample(Draw().outer_product_mean(rows, 11, 64, 8))
 
 
@@ -70,6 +71,22 @@ def test_the_outer_product_mean_of_padded_residues_has_gradients(host):
     sample = Draw().outer_product_mean(40, 7, 16, 8)
     sample.args[1][:, 4:] = False
     host.check_sample(Sample(sample.op, sample.args, sample.options | {"bo": None}), ["msa", "lw"])
+
+
+@pytest.mark.parametrize("op", ["triangle_attention", "triangle_multiplication"])
+def test_masked_zeros_with_no_epsilon(kernels, op):
+    sample, live = getattr(Draw(), op)(5, 16, 8, eps=0), np.arange(5) < 4
+    mask = np.outer(live, live)
+    actual = kernels.run(op, sample.args[0] * mask[..., None], mask, **sample.options)
+    assert_close(actual[:4, :4], getattr(oracle, op)(sample.args[0][:4, :4], **sample.options))
+    assert not actual[~mask].any()
+
+
+@pytest.mark.parametrize("op", ["triangle_attention", "triangle_multiplication"])
+def test_a_refusal_names_the_module(host, op):
+    sample = getattr(Draw("float32"), op)(5, 16, 8)
+    with pytest.raises(voltur.Unsupported, match=f"^{op} cannot run on sm75-host: x is float32"):
+        sample.call(host.name)(sample.arrays)
 
 
 def test_padding_does_not_leak_through_four_blocks(kernels):

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ROOT, assert_close, squares
+from support import ROOT, assert_close, changed, squares
 from voltur._tools.comparison import Sample
 from voltur._tools.draw import Draw
 
@@ -53,6 +53,14 @@ def test_a_saturated_cube_and_bfloat16s_range(kernels):
     weights = [(w * 1e-5).astype(jnp.bfloat16) for w in sample.args[1::3]]
     args = (x, weights[0], *sample.args[2:4], weights[1])
     kernels.check_sample(Sample(OP, args, sample.options), cotangent_size=1e-7)
+
+
+@pytest.mark.parametrize("gain", [300, 1e-4])
+def test_gates_past_float16_that_the_scale_brings_back(kernels, gain):
+    sample = Draw().morpho_attention(20, 16, 2, 8, scale=gain**-2)
+    kernels.check_sample(
+        changed(sample, gate_q=gain * sample.args[2], gate_k=gain * sample.args[3])
+    )
 
 
 def test_any_batch_axes_and_none(everywhere):

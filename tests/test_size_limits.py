@@ -25,9 +25,9 @@ def attention(batch=1, queries=40, keys=40, heads=1, dim=8, value_dim=8):
     return [half(batch, length, heads, width) for length, width in shapes]
 
 
-def paged(batch=1, heads=1, dim=8, page_size=16, pages=1):
+def paged(batch=1, heads=1, dim=8, page_size=16, pages=1, pool=2):
     indices = (jax.ShapeDtypeStruct(shape, "int32") for shape in [(batch, pages), (batch,)])
-    return [half(batch, 1, heads, dim), *[half(2, page_size, 1, dim)] * 2, *indices]
+    return [half(batch, 1, heads, dim), *[half(pool, page_size, 1, dim)] * 2, *indices]
 
 
 def appended(**sizes):
@@ -51,6 +51,10 @@ def morpho(dim=8, cube=8):
     return [half(40, dim), half(dim, cube), half(1, cube), half(1, cube), half(dim, dim), 1, cube]
 
 
+def update(columns):
+    return [half(2, 8), half(8, columns, 8), None, half(2, columns)]
+
+
 def columns(batch):
     return [half(40, batch, 4, 1, 8), None, None]
 
@@ -67,6 +71,8 @@ LIMITS = [
     ("gated_dual_proj", projection, "depth", AXIS, "the input width"),
     ("gated_dual_proj", projection, "width", AXIS, "the output width"),
     ("transition", transition, "depth", 16384, "the width"),
+    ("opm_update", update, "columns", AXIS // 128, "the output width"),
+    (PAGED, paged, "pool", AXIS, "the pool has more than"),
     ("packed_attention", columns, "batch", AXIS // 32, "a row of the projection"),
     ("morpho_attention", morpho, "dim", 128, "up to 128 wide"),
     ("morpho_attention", morpho, "cube", 128, "up to 128 wide"),
@@ -116,6 +122,20 @@ def test_the_most_rows_trace_and_one_more_is_refused(host, op):
     jax.eval_shape(sample.call(host.name), stretched(sample, rows))
     with pytest.raises(voltur.Unsupported, match=rf" is \d+; the kernels take 1 to {AXIS}"):
         jax.eval_shape(sample.call(host.name), stretched(sample, rows + 1))
+
+
+def test_a_layer_past_the_panels_offsets_goes_round_them(host):
+    def program(width):
+        return str(jax.make_jaxpr(host.op("output_projection"))(half(1, 8), half(8, width), None))
+
+    assert "sm75_host_linear" in program(2**20)
+    assert "sm75_host_linear" not in program(2**23)
+
+
+def test_the_norms_width_does_not_limit_a_gradient_that_has_no_norm(host):
+    gradient = jax.grad(lambda *args: host.op("opm_outer")(*args).sum())
+    left = half(600, 4, 32)
+    assert jax.eval_shape(gradient, left, left, half(1024, 8)).shape == left.shape
 
 
 @pytest.mark.parametrize("op", ["layer_norm", "rms_norm"])

@@ -1,9 +1,5 @@
-// Fortified longjmp refuses to jump between stacks.
-#undef _FORTIFY_SOURCE
-
 #include "host/machine.h"
 
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -12,6 +8,8 @@
 #include <memory>
 #include <string>
 #include <vector>
+
+#include "host/meter.h"
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/common_interface_defs.h>
@@ -38,7 +36,7 @@ struct Copy {
 };
 
 struct Context {
-  jmp_buf registers;
+  void* registers[5];  // as __builtin_setjmp wants
   const void* stack = nullptr;
   size_t stack_bytes = 0;
 };
@@ -80,12 +78,17 @@ void arrive([[maybe_unused]] Context* from) {
 #endif
 }
 
-// Unlike swapcontext, this makes no system call.
-void switch_context(Context& from, Context& to) {
-  if (_setjmp(from.registers) == 0) {
-    leave_for(to);
-    _longjmp(to.registers, 1);
-  }
+// To `entry` if the context has not run yet. __builtin_setjmp is sound only if its function leaves
+// through a call that the compiler knows nothing of.
+[[gnu::noipa]] void jump(Context& to, const ucontext_t* entry) {
+  leave_for(to);
+  if (entry != nullptr) setcontext(entry);
+  __builtin_longjmp(to.registers, 1);
+}
+
+// Unlike swapcontext and a sanitizer's longjmp, this makes no system call.
+[[gnu::noipa]] void switch_context(Context& from, Context& to, const ucontext_t* entry = nullptr) {
+  if (__builtin_setjmp(from.registers) == 0) jump(to, entry);
   arrive(nullptr);
 }
 
@@ -120,11 +123,7 @@ void start_fiber(Fiber& fiber) {
   entry.uc_stack = {fiber.stack.get(), 0, kStackBytes};
   entry.uc_link = nullptr;
   makecontext(&entry, fiber_main, 0);
-  if (_setjmp(machine->scheduler.registers) == 0) {
-    leave_for(fiber.context);
-    setcontext(&entry);
-  }
-  arrive(nullptr);
+  switch_context(machine->scheduler, fiber.context, &entry);
 }
 
 [[noreturn]] void fail(const std::string& what) {
@@ -145,13 +144,14 @@ State run_warp(uint32_t first_thread) {
           (lanes[0].state != State::kInCollective || lanes[lane].collective == lanes[0].collective);
       if (!together) fail("the lanes of a warp wait for different things");
     }
+    if (meter) meter->warp_met();
     if (lanes[0].state != State::kInCollective) return lanes[0].state;
     // Lane 0 goes on first, and does the work for all.
   }
 }
 
 void run_block() {
-  std::memset(machine->shared.data(), kPoison, machine->shared.size());
+  std::fill(machine->shared.begin(), machine->shared.end(), kPoison);
   const uint32_t warps = machine->fibers.size() / kWarpSize;
   for (State state = State::kReady; state != State::kDone;) {
     for (uint32_t i = 0; i < warps; ++i) {
@@ -172,10 +172,11 @@ void declare_buffer(void* data, size_t bytes, bool is_result) {
   const auto is_here = [&](const Buffer& buffer) { return buffer.data == data; };
   const bool in_place = std::any_of(buffers.begin(), buffers.end(), is_here);
   buffers.push_back({static_cast<char*>(data), bytes, is_result});
-  if (is_result && !in_place) std::memset(data, kPoison, bytes);
+  if (is_result && !in_place) std::memset(data, is_metering() ? 0 : kPoison, bytes);
 }
 
-void run(const plan::Launch& shape, const plan::Card& card, const std::function<void()>& kernel) {
+void run(const plan::Launch& shape, const plan::Card& card, const void* function,
+         const std::function<void()>& kernel) {
   if (shape.shared_bytes > card.shared_bytes || shape.blocks < 1 ||
       shape.blocks > plan::kMaxBlocks || shape.threads > 1024 || shape.threads % kWarpSize != 0) {
     throw std::runtime_error("the launch does not fit the planned card");
@@ -183,8 +184,15 @@ void run(const plan::Launch& shape, const plan::Card& card, const std::function<
   Machine state{kernel, std::vector<char>(shape.shared_bytes), std::vector<Fiber>(shape.threads),
                 std::vector<void*>(shape.threads)};
   machine = &state;
+  Meter counts(shape, card);
+  meter = is_metering() ? &counts : nullptr;
   for (; state.thread < state.fibers.size(); ++state.thread) start_fiber(current());
-  for (; state.block < shape.blocks; ++state.block) run_block();
+  const int64_t end = meter ? meter->end_block() : shape.blocks;
+  for (state.block = meter ? meter->first_block() : 0; state.block < end; ++state.block) {
+    run_block();
+    if (meter) meter->block_ended();
+  }
+  if (meter) meter->write(function);
 }
 
 uint32_t thread_index() { return machine->thread; }
@@ -202,12 +210,19 @@ void warp_collective(Collective act, void* operands) {
 char* shared_bytes(uint32_t offset, size_t size, size_t alignment) {
   if (offset % alignment != 0) fault("misaligned access to shared memory");
   if (offset + size > machine->shared.size()) fault("access outside shared memory");
+  if (meter && size <= kChunkBytes) {
+    meter->shared_access(__builtin_return_address(0), machine->thread % kWarpSize, offset, size);
+  }
   return machine->shared.data() + offset;
 }
 
 char* global_bytes(const void* address, size_t size, bool writing) {
   char* bytes = static_cast<char*>(const_cast<void*>(address));
   if (reinterpret_cast<uintptr_t>(address) % size != 0) fault("misaligned access to global memory");
+  if (meter) {
+    meter->global_access(__builtin_return_address(0), machine->thread % kWarpSize, address, size,
+                         writing);
+  }
   for (const Buffer& buffer : buffers) {
     const bool inside = bytes >= buffer.data && bytes + size <= buffer.data + buffer.bytes;
     if (inside && buffer.is_result == writing) return bytes;

@@ -15,7 +15,12 @@ void forget_buffers();
 void declare_buffer(void* data, size_t bytes, bool is_result);
 
 // Runs `kernel` once for each thread of the grid. Throws std::runtime_error if it faults.
-void run(const plan::Launch& shape, const plan::Card& card, const std::function<void()>& kernel);
+// `function` names it to the meter.
+void run(const plan::Launch& shape, const plan::Card& card, const void* function,
+         const std::function<void()>& kernel);
+
+// See meter.h.
+bool is_metering();
 
 // The rest is for the running kernel.
 

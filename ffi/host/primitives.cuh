@@ -14,14 +14,15 @@
 
 namespace voltur {
 
+constexpr plan::Card kHostCard = plan::planned_card(plan::Architecture{VOLTUR_ARCHITECTURE});
+
 template <class Arguments>
 void launch(void (*kernel)(Arguments), const plan::Launch& shape, Stream, Arguments args) {
-  host::run(shape, plan::planned_card(plan::Architecture{VOLTUR_ARCHITECTURE}),
-            [&] { kernel(args); });
+  host::run(shape, kHostCard, reinterpret_cast<const void*>(kernel), [&] { kernel(args); });
 }
 
 // Few, so that small problems already give a block several tiles.
-inline int query_multiprocessors() { return 2; }
+inline int query_multiprocessors() { return host::is_metering() ? kHostCard.multiprocessors : 2; }
 
 // Threads
 

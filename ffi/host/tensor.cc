@@ -1,7 +1,10 @@
 #include "host/tensor.h"
 
+#include <algorithm>
+
 #include "host/half.h"
 #include "host/machine.h"
+#include "host/meter.h"
 
 namespace voltur {
 namespace host {
@@ -57,7 +60,7 @@ struct Wmma {
   static Position a(int lane, int i) { return {lane / 2, lane % 2 * 8 + i}; }
   static Position b(int lane, int i) { return a(lane, i); }
   static Position c(int lane, int i) {
-    if (block_index() % 2) {
+    if (block_index() % 2 && !meter) {
       const int index = ((lane * 8 + i) * 77 + 5) % 256;
       return {index / 16, index % 16};
     }
@@ -136,20 +139,37 @@ void mma(Mma shape, float* c, const uint32_t* a, const uint32_t* b, bool bfloat)
   static constexpr Collective kShapes[] = {multiply<Ampere<8>>, multiply<Ampere<16>>,
                                            multiply<Volta<false>>, multiply<Volta<true>>,
                                            multiply<Wmma>};
+  static constexpr int kLaneOperations[] = {64, 128, 64, 64, 256};
+  if (meter) return meter->product(kLaneOperations[static_cast<int>(shape)]);
   Registers registers{c, a, b, bfloat};
   warp_collective(kShapes[static_cast<int>(shape)], &registers);
 }
 
 void load_matrices(uint32_t* words, int count, bool transpose, uint32_t offset) {
+  if (meter) {
+    if (static_cast<int>(thread_index() % kWarpSize) < 8 * count) {
+      meter->shared_access(__builtin_return_address(0), thread_index() % kWarpSize, offset, 16);
+    }
+    return std::fill(words, words + count, 0);
+  }
   MatrixLoad load{words, count, transpose, offset};
   warp_collective(load_all_matrices, &load);
 }
 
+// On Volta, a lane reads 32 bytes of an operand.
 WmmaOperand wmma_load(uint32_t offset, uint32_t pitch, bool along_depth) {
+  if (meter) {
+    if (thread_index() % kWarpSize == 0) meter->shared_passes(8);
+    return {};
+  }
   return wmma_operand(wmma_matrix(offset, 2 * pitch, 32), pitch, along_depth);
 }
 
 WmmaOperand wmma_load_global(const Half* patch) {
+  if (meter) {
+    for (int i = 0; i < 2; ++i) global_bytes(patch + thread_index() % kWarpSize * 8, 16, false);
+    return {};
+  }
   global_bytes(patch + 15 * 16, 32, false);
   return wmma_operand(global_bytes(patch, 32, false), 16, false);
 }

@@ -50,6 +50,7 @@ inline void check_limits(const AttentionProblem& problem) {
   require_within("the key length", problem.keys, kMaxAxis);
   require_within("the number of heads", problem.heads, kMaxAxis / kMaxHeadDim);
   require_within("the batch size", problem.batch, kMaxAxis);
+  require_within("the number of groups", problem.groups, kMaxAxis);
 }
 
 inline AttentionTiles choose_tiles(Architecture architecture, Pass pass,

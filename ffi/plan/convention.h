@@ -7,3 +7,15 @@ namespace voltur::plan {
 constexpr int kCallingConvention = 3;
 
 }  // namespace voltur::plan
+
+// The handlers. Each is exported as voltur_<name>.
+// clang-format off
+#define VOLTUR_HANDLERS(X) \
+  X(attention) X(attention_backward) X(attention_bias_gradient) X(attention_rescale) \
+  X(gated_dual_proj) X(gated_dual_proj_backward) X(outer_update) X(morpho_projection) \
+  X(mhc_mix) X(mhc_mix_backward) X(mhc_gates) X(mhc_gates_backward) \
+  X(mhc_projection) X(mhc_projection_backward) X(mhc_direct_projection) X(mhc_kept) \
+  X(linear) X(transition) X(triangle_output) \
+  X(paged_attention) X(paged_combine) X(append_kv) \
+  X(norm) X(norm_backward)
+// clang-format on

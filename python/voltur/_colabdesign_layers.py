@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 import voltur
 from voltur import _dispatch, _haiku
-from voltur._ops import alphafold
+from voltur._ops import alphafold, outer_product
 
 Layer = Callable[..., jax.Array | None]
 
@@ -128,7 +128,7 @@ def _outer_product_mean(
     module: Any, name: str | None, msa: jax.Array, mask: jax.Array
 ) -> jax.Array:
     p = _haiku.outer_product_mean(module, msa)
-    return alphafold.outer_product_mean(msa, mask, implementation=name, **p)
+    return outer_product.outer_product_mean(msa, mask, implementation=name, **p)
 
 
 # For each (file, class) of ColabDesign's: our layer, and the arguments of the class's __call__.

@@ -12,15 +12,6 @@ import jax
 from voltur import _plan
 from voltur._errors import Unsupported
 
-HANDLERS = (
-    *("attention", "attention_backward", "attention_bias_gradient", "attention_rescale"),
-    *("gated_dual_proj", "gated_dual_proj_backward", "outer_update", "morpho_projection"),
-    *("mhc_mix", "mhc_mix_backward", "mhc_gates", "mhc_gates_backward"),
-    *("mhc_projection", "mhc_projection_backward", "mhc_direct_projection", "mhc_kept"),
-    *("paged_attention", "paged_combine", "append_kv"),
-    *("linear", "transition", "triangle_output", "norm", "norm_backward"),
-)
-
 _lock = threading.Lock()
 _registered: set["Library"] = set()
 
@@ -130,7 +121,7 @@ def register(library: Library) -> None:
         # A handler that is refused while the backend starts takes the whole backend with it.
         jax.local_devices(backend=library.platform)
         try:
-            for handler in HANDLERS:
+            for handler in _plan.HANDLERS:
                 jax.ffi.register_ffi_target(
                     library.target(handler),
                     jax.ffi.pycapsule(handle[f"voltur_{handler}"]),

@@ -5,7 +5,6 @@ model down its less fused route. `install()` puts these selectors in place of Co
 """
 
 import functools
-import importlib
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -15,14 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from voltur import _clients, _devices, _dispatch, _plan
+from voltur import _clients, _devices, _dispatch, _installation, _plan
 from voltur._errors import Unsupported
-from voltur._installation import Installation, replace
-from voltur._ops import alphafold as _alphafold
+from voltur._installation import Installation
 from voltur._ops import attention as _attention
 from voltur._ops import checks as _checks
 from voltur._ops import fused as _fused
 from voltur._ops import norm as _norm
+from voltur._ops import outer_product as _outer_product
 from voltur._ops import projection as _projection
 
 _SELECTORS = (
@@ -273,7 +272,7 @@ def opm_projection(
     implementation: str | None = None,
 ) -> _Kernel | None:
     """Gives f(x, scale, offset, lw, lb, rw, rb, mask, *, eps), or None."""
-    return _any_width(_fused.opm_projection, global_config, dtype, implementation)
+    return _any_width(_outer_product.opm_projection, global_config, dtype, implementation)
 
 
 def opm_outer(
@@ -287,7 +286,7 @@ def opm_outer(
     implementation: str | None = None,
 ) -> _Kernel | None:
     """Gives f(left, right, w), or None."""
-    return _any_width(_fused.opm_outer, global_config, dtype, implementation)
+    return _any_width(_outer_product.opm_outer, global_config, dtype, implementation)
 
 
 def opm_update(
@@ -299,16 +298,13 @@ def opm_update(
     implementation: str | None = None,
 ) -> _Kernel | None:
     """Gives f(lhs, t, bias, norm, residual=None, keep=None, *, eps), or None."""
-    return _any_width(_fused.opm_update, global_config, dtype, implementation)
+    return _any_width(_outer_product.opm_update, global_config, dtype, implementation)
 
 
 def _model() -> ModuleType:
-    try:
-        model = importlib.import_module("alphafold.model.modules")
-    except ImportError as error:
-        raise ImportError(
-            f"voltur.colabfold.install() needs alphafold-colabfold 2.3.20 or later: {error}"
-        ) from error
+    model = _clients.load(
+        "alphafold.model.modules", "It needs alphafold-colabfold 2.3.20 or later."
+    )
     if not hasattr(model, "fused_ops"):
         raise Unsupported(
             f"{model.__file__} has no dispatch layer; install alphafold-colabfold 2.3.20 or later"
@@ -330,8 +326,8 @@ def _outer_product_mean(model: ModuleType, implementation: str | None) -> Any:
             config, act.dtype, 0, 0, implementation=implementation
         ):
             return None
-        update = functools.partial(
-            _alphafold.outer_product_mean,
+        update: _Kernel = functools.partial(
+            _outer_product.outer_product_mean,
             **_haiku.outer_product_mean(module, act),
             residual=residual,
             implementation=_implementation(config, implementation),
@@ -371,4 +367,4 @@ def install(implementation: str | None = None) -> Installation:
         model, "OPM_REASSOCIATE_ROWS"
     ):
         changes.append((model, "OuterProductMean", _outer_product_mean(model, implementation)))
-    return replace(changes)
+    return _installation.replace(changes)

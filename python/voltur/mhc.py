@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 from voltur import _call
 from voltur._ops import checks as _checks
 from voltur._ops import mhc_gates as _gates
+from voltur._ops import padding as _padding
 from voltur._ops.mhc_mix import Mix as _Mix
 from voltur._ops.mhc_projection import APPLY as _APPLY
 from voltur._ops.mhc_projection import Projection as _Projection
@@ -48,7 +49,7 @@ def _column(s: _Shapes, name: str, value: Any) -> jax.Array:
 def _parameters(s: _Shapes, gates: _gates.Gates, scale: Any, base: Any) -> tuple[Any, Any]:
     s.sizes["parts"] = len(gates.parts)
     scale = s.wide("scale", jnp.atleast_1d(_checks.floating("scale", scale)), "parts")
-    return _checks.pad_last_axis(scale, 3), s.wide("base", base, "mixes")
+    return _padding.pad_last_axis(scale, 3), s.wide("base", base, "mixes")
 
 
 def _project(

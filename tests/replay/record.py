@@ -1,12 +1,14 @@
-"""Writes the handler calls that `voltur check` makes of a library, for replay.cc.
+"""Writes the handler calls of a library's host build, for replay.cc and misuse.cc.
 
-usage: record.py LIBRARY > FILE. It runs the host build, and needs no GPU.
+usage: record.py LIBRARY check|tiny > FILE, for the calls of `voltur check` or a few tiny ones.
 """
 
 import sys
 
 import jax
 import numpy as np
+from voltur._tools.comparison import Sample
+from voltur._tools.draw import Draw
 from voltur._tools.samples import samples
 
 DTYPES = ["bool", "float16", "bfloat16", "float32", "int32", "int8"]  # as Dtype in C++
@@ -15,8 +17,7 @@ records = []  # callbacks come on several threads, so they do not write
 
 
 def header(x):
-    dtype = np.dtype(x.dtype)
-    fields = (DTYPES.index(dtype.name), x.size * dtype.itemsize, x.ndim, *x.shape)
+    fields = (DTYPES.index(np.dtype(x.dtype).name), x.ndim, *x.shape)
     return f" {' '.join(map(str, fields))} "
 
 
@@ -37,10 +38,42 @@ def recording_call(target, types, **aliases):
     return call
 
 
+def tiny():
+    """Between them they reach every handler, and most of its optional buffers."""
+    half, brain = Draw("float16"), Draw("bfloat16")
+    qkv, lengths = brain.normal(3, 2, 13, 2, 16), np.array([13, 9])
+    attention = (*qkv, brain.normal(2, 13, 13), brain.mask(2, 1, 1, 13))
+    options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
+    gated = (brain.normal(5, 16), *brain.layer(16, 24), *brain.layer(16, 24), brain.mask(5))
+    return [
+        Sample("dot_product_attention", attention, options | {"sinks": brain.floats(2)}),
+        Sample("dot_product_attention", tuple(half.normal(3, 2, 3, 2, 8))),
+        Sample("layer_norm", (half.normal(3, 16), *half.norm(16))),
+        Sample("gated_dual_proj", gated),
+        half.packed_attention(3, 13, 8, column=True),
+        half.ln_projection(5, 16, 24, 2),
+        brain.output_projection(5, 16, 24),
+        half.ln_gated_dual_proj(5, 16, 8),
+        half.transition(5, 16, 24),
+        brain.trimul_epilogue_ln(5, 16, 24),
+        half.opm_update(5, 16, 2, 128),
+        half.morpho_attention(5, 16, 2, 8),
+        half.pre(3, 2, 8),
+        half.pre(33, 2, 8),
+        half.pre_norm_fn(3, 2, 8),
+        half.pre_norm_fn(33, 2, 8),
+        half.post(3, 2, 8),
+        half.append_kv([5, 3], 2, rotated=8, int8=True),
+        half.paged_attention([5, 3], 2, dims=(8, 8), int8=True),
+        half.paged_attention([260], 1, heads=(2, 1), dims=(8, 8)),
+    ]
+
+
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)
     jax.ffi.ffi_call = recording_call
-    for sample in samples().values():
+    for sample in tiny() if sys.argv[2] == "tiny" else samples().values():
         program = sample.program(f"{sys.argv[1]}-host", sample.differentiable)
         jax.block_until_ready(jax.jit(program)(sample.arrays, sample.expected()[1]))
     jax.effects_barrier()

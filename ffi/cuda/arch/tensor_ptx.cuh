@@ -19,12 +19,8 @@ VOLTUR_DEVICE Words<kCount> load_matrices(uint32_t offset) {
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                  : "r"(shared_address(offset))
                  : "memory");
-  } else if constexpr (kTranspose) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-                 : "=r"(r[0]), "=r"(r[1])
-                 : "r"(shared_address(offset))
-                 : "memory");
   } else {
+    static_assert(kCount == 2 && !kTranspose);
     asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
                  : "=r"(r[0]), "=r"(r[1])
                  : "r"(shared_address(offset))

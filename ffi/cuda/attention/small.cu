@@ -13,10 +13,10 @@ struct SmallArguments : Arguments {
 };
 
 // A lane's part of a row.
-struct Part {
+struct RowPart {
   float at[kChunkHalves] = {};
 
-  VOLTUR_DEVICE void add(float factor, const Part& other, float own_factor = 1) {
+  VOLTUR_DEVICE void add(float factor, const RowPart& other, float own_factor = 1) {
 #pragma unroll
     for (int c = 0; c < kChunkHalves; ++c) at[c] = fmaf(at[c], own_factor, factor * other.at[c]);
   }
@@ -39,24 +39,24 @@ struct SmallLane {
     head.group = exists ? index : 0;
   }
 
-  VOLTUR_DEVICE Part load(const Matrix<const Half>& matrix, int from_row) const {
-    Part part;
+  VOLTUR_DEVICE RowPart load(const Matrix<const Half>& matrix, int from_row) const {
+    RowPart part;
     if (matrix.holds(from_row, column))
       unpack<T>(global_load<Chunk>(matrix.at(from_row, column)), part.at);
     return part;
   }
 
-  VOLTUR_DEVICE void store(const Strided<Half>& target, Dtype dtype, int dim, const Part& sums,
+  VOLTUR_DEVICE void store(const Strided<Half>& target, Dtype dtype, int dim, const RowPart& sums,
                            float factor) const {
     if (!exists || target.data == nullptr || column >= dim) return;
-    Part part;
+    RowPart part;
     part.add(factor, sums);
     Half* address = head.at(target, row, column);
     dtype == Dtype::kFloat16 ? global_store(address, round_to<Half>(part.at))
                              : global_store(address, round_to<BFloat>(part.at));
   }
 
-  VOLTUR_DEVICE float dot(const Part& a, const Part& b) const {
+  VOLTUR_DEVICE float dot(const RowPart& a, const RowPart& b) const {
     float sum = 0;
 #pragma unroll
     for (int c = 0; c < kChunkHalves; ++c) sum = fmaf(a.at[c], b.at[c], sum);
@@ -91,14 +91,14 @@ small_forward_kernel(const SmallArguments<ForwardArguments> args) {
   const Head& head = lane.head;
   const int query = lane.row, key_count = head.keys(args);
   const bool alive = query < head.queries(args);
-  const Part q = lane.load(head.matrix(args.query, args.queries, args.key_dim), query);
+  const RowPart q = lane.load(head.matrix(args.query, args.queries, args.key_dim), query);
   const auto keys = head.key_head(args).matrix(args.key, key_count, args.key_dim);
   const auto values = head.key_head(args).matrix(args.value, key_count, args.value_dim);
   RowStatistics row{kLowest, 0};
-  Part output;
+  RowPart output;
 #pragma unroll 2
   for (int key = 0; key < args.keys; ++key) {
-    const Part k = lane.load(keys, key), v = lane.load(values, key);
+    const RowPart k = lane.load(keys, key), v = lane.load(values, key);
     const SmallScore score(args, head, query, key, alive && key < key_count, lane.dot(q, k),
                            args.scale);
     if (!score.visible) continue;
@@ -125,17 +125,18 @@ small_backward_kernel(const SmallArguments<BackwardArguments> args) {
   const auto factor = [&](size_t index) { return key_head.factor(args, index); };
   const float scale = factor(offsetof(HeadFactors, logit));
   const float slope = factor(offsetof(HeadFactors, slope));
-  Part gradient, value_gradient;
+  RowPart gradient, value_gradient;
 #pragma unroll 1
   for (int member = 0; member < (kByKeys ? args.heads_per_key_head : 1); ++member) {
     const Head head = kByKeys ? key_head.member(args.heads_per_key_head, member) : lane.head;
 #pragma unroll 1
     for (int other = 0; other < (kByKeys ? args.queries : args.keys); ++other) {
       const int query = kByKeys ? other : lane.row, key = kByKeys ? lane.row : other;
-      const Part q = lane.load(head.matrix(args.query, queries, args.key_dim), query);
-      const Part k = lane.load(key_head.matrix(args.key, keys, args.key_dim), key);
-      const Part v = lane.load(key_head.matrix(args.value, keys, args.value_dim), key);
-      const Part cotangent = lane.load(head.matrix(args.cotangent, queries, args.value_dim), query);
+      const RowPart q = lane.load(head.matrix(args.query, queries, args.key_dim), query);
+      const RowPart k = lane.load(key_head.matrix(args.key, keys, args.key_dim), key);
+      const RowPart v = lane.load(key_head.matrix(args.value, keys, args.value_dim), key);
+      const RowPart cotangent =
+          lane.load(head.matrix(args.cotangent, queries, args.value_dim), query);
       const auto terms = global_load<QueryTerms>(head.at(args.terms, query));
       const SmallScore score(args, head, query, key, query < queries && key < keys, lane.dot(q, k),
                              scale);

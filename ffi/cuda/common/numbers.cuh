@@ -20,6 +20,9 @@ constexpr bool kHasBFloat = plan::has_bfloat16(kArchitecture);
 template <class Stored>
 using TensorElement = std::conditional_t<kHasBFloat, Stored, Half>;
 
+template <class Stored>
+constexpr bool kIsRescaled = !std::is_same_v<Stored, TensorElement<Stored>>;
+
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLowest = std::numeric_limits<float>::lowest();
@@ -46,6 +49,14 @@ VOLTUR_DEVICE float sum_over_lanes(float value, int lanes) {
   float values[] = {value};
   sum_over_lanes(values, lanes);
   return values[0];
+}
+
+// Over aligned groups of kLanes lanes.
+template <int kLanes = kWarpSize>
+VOLTUR_DEVICE float max_over_lanes(float value) {
+#pragma unroll
+  for (int lanes = 1; lanes < kLanes; lanes *= 2) value = fmaxf(value, shuffle_xor(value, lanes));
+  return value;
 }
 
 // Takes the fastest digit off a mixed-radix index.
@@ -168,6 +179,14 @@ VOLTUR_DEVICE void for_each_element(Visit visit) {
 #pragma unroll
     for (int j = 0; j < Wide::kLaneColumns; ++j) visit(i, j);
   }
+}
+
+// For launchers. Gives choose(a value of the dtype's type).
+template <class Choose>
+auto by_dtype(Dtype dtype, Choose choose) {
+  return dtype == Dtype::kFloat16    ? choose(Half{})
+         : dtype == Dtype::kBFloat16 ? choose(BFloat{})
+                                     : choose(float{});
 }
 
 // Calls use(a value of a floating-point dtype's type).

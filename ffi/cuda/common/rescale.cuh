@@ -19,14 +19,6 @@ VOLTUR_DEVICE float largest_finite(const Chunk& chunk, float largest) {
   return largest;
 }
 
-// Over aligned groups of kLanes lanes.
-template <int kLanes = kWarpSize>
-VOLTUR_DEVICE float max_over_lanes(float value) {
-#pragma unroll
-  for (int lanes = 1; lanes < kLanes; lanes *= 2) value = fmaxf(value, shuffle_xor(value, lanes));
-  return value;
-}
-
 VOLTUR_DEVICE float peak_above(float largest) {
   if (largest == 0) return 1;
   const float power = bit_cast<float>(bit_cast<uint32_t>(largest) & 0x7f800000);

@@ -160,7 +160,7 @@ struct MatchingChunks {
   }
 };
 
-// The same for any target, an element at a time, leaving out the tile's first rows or columns.
+// store_tile() for any target, an element at a time, leaving out the tile's first rows or columns.
 template <int kThreads, class Tile>
 VOLTUR_DEVICE void store_elements(const Tile& tile, const Matrix<Half>& target, int first_row,
                                   int first_column) {

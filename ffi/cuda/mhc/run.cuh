@@ -53,12 +53,4 @@ bool has_whole_tokens(const Streams& streams) {
   return streams.count * streams.width % Run<T>::kCount == 0;
 }
 
-// Gives choose(a value of the dtype's type).
-template <class Choose>
-auto by_dtype(Dtype dtype, Choose choose) {
-  return dtype == Dtype::kFloat16    ? choose(Half{})
-         : dtype == Dtype::kBFloat16 ? choose(BFloat{})
-                                     : choose(float{});
-}
-
 }  // namespace voltur

@@ -127,10 +127,7 @@ void launch_dealt(const plan::NormPlan& plan, Dtype dtype, const Arguments& args
     if (plan.thread_rows == 1) return Kernel<T, kCount, plan::kNormChunks, 1>::get();
     return Kernel<T, kCount, 1, plan::kNormChunks>::get();
   };
-  launch(dtype == Dtype::kFloat16    ? instance(Half{})
-         : dtype == Dtype::kBFloat16 ? instance(BFloat{})
-                                     : instance(float{}),
-         plan.launch, stream, args);
+  launch(by_dtype(dtype, instance), plan.launch, stream, args);
 }
 
 }  // namespace voltur

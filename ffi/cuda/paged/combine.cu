@@ -1,6 +1,6 @@
 // Joins the splits of a query's keys: each one's output weighs as much as its softmax's
 // denominator.
-#include "cuda/common/rescale.cuh"
+#include "cuda/common/numbers.cuh"
 #include "cuda/paged/results.cuh"
 
 namespace voltur {

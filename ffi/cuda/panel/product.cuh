@@ -102,9 +102,6 @@ class WeightStream {
   PatchOperand ring_[kAhead][kStripPatches];
 };
 
-template <class Stored>
-constexpr bool kIsRescaled = !std::is_same_v<Stored, TensorElement<Stored>>;
-
 // The biases, and the units if any, of a lane's slots in a strip.
 template <class Stored, bool kChannelMajor = false>
 class StripTerms {

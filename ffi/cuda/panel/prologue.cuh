@@ -7,8 +7,9 @@
 
 namespace voltur {
 
-template <class T, int kSlabs, int kRows = 8 / kSlabs>
+template <class T, int kSlabs>
 class PanelRows {
+  static constexpr int kRows = 8 / kSlabs;
   static constexpr int kLanes = kSlab / kChunkHalves;
   using Run = std::conditional_t<sizeof(T) == 2, Chunk, Vector<T, kChunkHalves>>;
 

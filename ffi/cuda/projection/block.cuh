@@ -32,7 +32,7 @@ class ProductBlock {
  public:
   using Stored = typename Config::Stored;
   using Element = TensorElement<Stored>;
-  static constexpr bool kRescaled = !std::is_same_v<Stored, Element>;
+  static constexpr bool kRescaled = kIsRescaled<Stored>;
   // Whole rows of x lie in a tile, so they can come as they are stored.
   static constexpr bool kRescalesRows = kRescaled && kTiles.stationary && kTiles.results == 1;
   static constexpr int kResults = kTiles.results;

@@ -8,20 +8,29 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from voltur import _call
+from voltur import _call, _dispatch, _plan
 from voltur._ops import checks, fused
 from voltur._ops.contraction import Contraction
 from voltur._ops.shapes import Shapes
 
 Maybe = ArrayLike | None
 
-FEW_ROWS = 32  # up to here, the outer product mean costs less with its weights applied first
-OUTER_BYTES = 2**28  # of the outer products that are held at once
-
 
 def _live(mask: Maybe, x: jax.Array) -> jax.Array | None:
     checked = checks.row_mask("mask", mask, x.shape[:-1])
     return None if checked is None else checked.astype(bool)
+
+
+def _chosen(op: str, implementation: str | None, x: jax.Array) -> str | None:
+    """The implementation for a module's pieces. A refusal comes once, and names the module."""
+
+    def planner(sm: int) -> list[_plan.Launch]:
+        if x.size:
+            checks.require_dtype("x", x, checks.HALVES)
+        return []
+
+    name = _dispatch.requested(implementation)
+    return name if _dispatch.choose(op, name, planner) else "xla"
 
 
 def _over_planes(module: Callable[..., jax.Array], x: jax.Array, mask: Any) -> jax.Array:
@@ -120,6 +129,7 @@ def triangle_multiplication(
         *(wo, bo, s.weights("output_wg", output_wg, f"depth {width}")),
         s.optional("output_bg", output_bg, width),
     )
+    implementation = _chosen("triangle_multiplication", implementation, x)
     options: Any = {"eps": eps, "implementation": implementation}
     product = Contraction(*(("cik", "cjk") if outgoing else ("ckj", "cki")), "cij", widens=True)
 
@@ -246,7 +256,7 @@ def triangle_attention(
         bo=bo,
         eps=eps,
         add_input=add_input,
-        implementation=implementation,
+        implementation=_chosen("triangle_attention", implementation, x),
     )
     return _over_planes(module, x, _live(mask, x))
 
@@ -257,65 +267,10 @@ def pair_bias(
     offset: Any,
     wb: jax.Array,
     *,
-    eps: float = 1e-5,
     implementation: str | None = None,
 ) -> jax.Array:
     """layer_norm(pair) wb, with the heads first."""
     bias: jax.Array = fused.ln_projection(
-        pair, scale, offset, None, wb, eps=eps, implementation=implementation
+        pair, scale, offset, None, wb, implementation=implementation
     )[1]
     return bias
-
-
-def outer_product_mean(
-    msa: jax.Array,
-    mask: jax.Array,
-    *,
-    scale: Any,
-    offset: Any,
-    lw: jax.Array,
-    lb: Any,
-    rw: jax.Array,
-    rb: Any,
-    wo: jax.Array,
-    bo: Any,
-    residual: jax.Array | None = None,
-    eps: float = 1e-5,
-    implementation: str | None = None,
-) -> jax.Array:
-    """From msa [rows, N, depth] and its mask to the update of the pairs."""
-    left, right = fused.opm_projection(
-        msa, scale, offset, lw, lb, rw, rb, mask, eps=eps, implementation=implementation
-    )
-    mask = mask.astype(jnp.float16)
-    counts = jnp.einsum("ab,ad->bd", mask, mask, preferred_element_type=jnp.float32)
-    if len(msa) <= FEW_ROWS:
-        lhs, t = fused.reassociated(left, right, wo, implementation)
-        return fused.opm_update(lhs, t, bo, counts, residual, implementation=implementation)
-
-    # A power of two near the number of rows keeps the sums within float16. Each side takes half.
-    share = 2.0 ** -(len(msa).bit_length() // 2)
-    left, right = left * share, right.swapaxes(1, 2) * share
-
-    def some_rows(left: jax.Array) -> jax.Array:
-        (outer,) = _call.run(Contraction("abc", "aed", "bced"), implementation, (left, right))
-        weights = jnp.broadcast_to(wo, (len(outer), *wo.shape))
-        sums: jax.Array = _call.run(
-            Contraction("bced", "bcef", "bdf"), implementation, (outer, weights)
-        )[0]
-        return sums
-
-    length = left.shape[1]
-    turns = -(-length * left.shape[2] * right.size // len(right) * 2 // OUTER_BYTES)
-    if turns <= 1:
-        sums = some_rows(left)
-    else:
-        parts = checks.pad_to_multiple(left, 1, turns).reshape(len(left), turns, -1, left.shape[2])
-        sums = jax.lax.map(jax.checkpoint(some_rows), parts.swapaxes(0, 1))
-        sums = jax.lax.collapse(sums, 0, 2)[:length]
-    # Pairs with no rows would take a cotangent past float16 back to their sums of zero.
-    update = jnp.where(counts[..., None] > 0, sums, 0).astype(jnp.float32) / share**2
-    if bo is not None:
-        update += bo.astype(jnp.float32)[None, None]
-    update = (update / (1e-3 + counts[..., None])).astype(msa.dtype)
-    return update if residual is None else residual + update

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from voltur import _call, _plan
-from voltur._batching import Arrays, call_handler
+from voltur._batching import Arrays
+from voltur._ffi import call_handler
 from voltur._loader import Library
 from voltur._ops import checks
 from voltur._ops.cache import Cache, cache_axes, checked_cache, checked_pages
@@ -77,7 +78,8 @@ class AppendKv:
 
     def axes(self, operands: Arrays) -> tuple[Sequence[Axes], Sequence[Axes]]:
         fused = operands[-4] is None
-        part = (None, None, None if fused else "heads", None)
+        # The shards of query heads on one key head would each write it, and their pools be summed.
+        part = (None, None, None if fused or operands[0].shape[2] == 1 else "heads", None)
         parts = [part[:3] if fused else part, part, part]
         return [*cache_axes(None, part[2]), *parts, (None, None), (None, None)], [part] * 3
 

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from voltur import _plan
-from voltur._batching import Arrays, call_handler
+from voltur._batching import Arrays
+from voltur._ffi import call_handler
 from voltur._loader import Library
-from voltur._ops import checks, rescale
+from voltur._ops import checks, padding, rescale
 from voltur._sharding import Axes
 
 HALF_PEAK = 2.0**15  # see ffi/cuda/common/rescale.cuh
@@ -98,7 +99,7 @@ class Attention:
                 x[:3], (x.query_lengths, x.key_lengths, x.key_lengths), strict=True
             )
         )
-        wide = jnp.promote_types(query.dtype, jnp.float32)
+        wide = checks.widened(query.dtype)
         repeats = query.shape[1] // max(key.shape[1], 1)
         if repeats != 1:
             key, value = (jnp.repeat(y, repeats, axis=1) for y in (key, value))
@@ -172,7 +173,7 @@ class Attention:
             query=_whole_chunks(x.query),
             key=_whole_chunks(x.key),
             value=_whole_chunks(x.value),
-            bias=checks.pad_last_axis(x.bias, pitch) if pitch else x.bias,
+            bias=padding.pad_last_axis(x.bias, pitch) if pitch else x.bias,
             sinks=None if x.sinks is None else x.sinks.astype(jnp.float32),
         )
 
@@ -326,7 +327,7 @@ def _within(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
 
 
 def _whole_chunks(x: jax.Array) -> jax.Array:
-    return checks.pad_last_axis(x, _plan.stored_head_dim(x.shape[-1]))
+    return padding.pad_last_axis(x, _plan.stored_head_dim(x.shape[-1]))
 
 
 def _sum_like(x: jax.Array, like: jax.Array) -> jax.Array:

@@ -37,7 +37,9 @@ class Cache(NamedTuple):
 
     def problem(self, query: Any) -> _plan.Paged:
         checks.require_dtype("query", query, checks.HALVES)
-        _, page_size, key_heads, value_dim = self.v_pages.shape
+        pages, page_size, key_heads, value_dim = self.v_pages.shape
+        if pages > _plan.MAX_AXIS:
+            raise ValueError(f"the pool has more than {_plan.MAX_AXIS} pages")
         batch, tokens, heads, key_dim = query.shape
         return _plan.Paged(
             1, batch, tokens, heads, key_heads, key_dim, value_dim, page_size, self.table.shape[1]

@@ -119,17 +119,3 @@ def require_dtype(name: str, value: Any, dtypes: Sequence[str]) -> None:
     """For planners: a valid dtype that the kernels lack is never cast down."""
     if value is not None and jnp.dtype(value.dtype).name not in dtypes:
         raise Unsupported(f"{name} is {value.dtype}, and the kernels take {' or '.join(dtypes)}")
-
-
-def pad_axis(x: jax.Array, axis: int, size: int) -> jax.Array:
-    widths = [(0, 0)] * len(x.shape)
-    widths[axis] = (0, size - x.shape[axis])
-    return x if x.shape[axis] == size else jnp.pad(x, widths)
-
-
-def pad_last_axis(x: jax.Array, size: int) -> jax.Array:
-    return pad_axis(x, -1, size)
-
-
-def pad_to_multiple(x: jax.Array, axis: int, step: int) -> jax.Array:
-    return pad_axis(x, axis, -(-x.shape[axis] // step) * step)

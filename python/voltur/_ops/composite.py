@@ -47,7 +47,8 @@ def _product(library: Library, dtype: Any, x: jax.Array, weights: jax.Array) -> 
     depth, width, step = *weights.shape, _plan.MAX_PANEL_DEPTH
     if not rescale.is_needed(x, library):
         return jnp.matmul(x, weights.astype(x.dtype), preferred_element_type=dtype)
-    if depth > MOST_SECTIONS * step or not packing.whole_chunks(depth, width):
+    fits = packing.whole_chunks(depth, width) and packing.is_small(step, width)
+    if depth > MOST_SECTIONS * step or not fits:
         return contract(library, "...d,dc->...c", x, weights, x.dtype)
     # The panel kernel rescales x on its way in, where XLA would take three more passes.
     total: Any = None
@@ -88,7 +89,7 @@ class Layers:
 
     def linear(self, x: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
         """In float32 or wider."""
-        wide = jnp.promote_types(x.dtype, jnp.float32)
+        wide = checks.widened(x.dtype)
         if self.library is None:
             y = jnp.matmul(x, weights.astype(x.dtype), preferred_element_type=wide)
         else:
@@ -107,7 +108,7 @@ def finished(y: jax.Array, x: jax.Array, mask: Any = None, residual: Any = None)
 
 
 class Composite(abc.ABC):
-    """The first operand is x."""
+    """The first operand is x. An op that normalises it has an `eps`."""
 
     recording: ClassVar[None] = None
 
@@ -130,7 +131,9 @@ class Composite(abc.ABC):
         for operand in operands:
             checks.require_dtype("an operand", operand, ("bool", *checks.KERNEL_FLOATS))
         launch = None if backward else self.launch(operands, sm)
-        return [launch or _plan.norm(x.size // x.shape[-1], x.shape[-1], 2, backward)]
+        if launch is None and getattr(self, "eps", None) is not None:
+            launch = _plan.norm(x.size // x.shape[-1], x.shape[-1], 2, backward)
+        return [] if launch is None else [launch]
 
     def forward(self, library: Library, operands: Arrays) -> Arrays:
         if self.launch(operands, library.sm) is None:

@@ -12,8 +12,6 @@ import jax.numpy as jnp
 from voltur import _call
 from voltur._batching import Arrays
 from voltur._ops import checks
-from voltur._ops.contraction import Contraction
-from voltur._ops.outer_update import OuterUpdate
 from voltur._ops.packed_attention import PackedAttention
 from voltur._ops.panel import Linear, Transition, TriangleInput, TriangleOutput
 from voltur._ops.shapes import Shapes
@@ -34,14 +32,14 @@ def fold(scale: Maybe, offset: Maybe, weights: Maybe, bias: Maybe = None) -> Arr
     return weights if scale is None else scale.astype(wide)[:, None] * weights, bias
 
 
-def _kept(keep: Any, rows: tuple[int, ...]) -> Maybe:
+def kept_rows(keep: Any, rows: tuple[int, ...]) -> Maybe:
     if keep is not None and jnp.shape(keep) == (math.prod(rows),):
         keep = keep.reshape(rows)
     mask = checks.row_mask("keep", keep, rows)
     return mask if mask is None or mask.dtype == jnp.bool_ else mask > 0
 
 
-def _run(op: _call.Op, implementation: str | None, *operands: Any) -> Array:
+def run_single(op: _call.Op, implementation: str | None, *operands: Any) -> Array:
     output: Array = _call.run(op, implementation, operands)[0]
     return output
 
@@ -65,7 +63,7 @@ def packed_attention(
         raise ValueError(f"p has {p.shape[2]} slots; expected 4, or 3 with no gate_bias")
     if kmask is not None:
         kmask = s.fitted("kmask", checks.array("kmask", kmask), "batch length").astype(bool)
-    return _run(
+    return run_single(
         PackedAttention(checks.number("sm_scale", sm_scale), bool(column), bool(trim)),
         implementation,
         *(p, s.optional("bias", bias, "heads length length"), kmask),
@@ -97,7 +95,7 @@ def ln_projection(
         wb = s.weights("wb", wb, "depth heads")
     elif w is None:
         raise ValueError("w and wb are both None; expected at least one")
-    operands = (x, *fold(*norm, w, bias), *fold(*norm, wb), _kept(keep, x.shape[:-1]), None)
+    operands = (x, *fold(*norm, w, bias), *fold(*norm, wb), kept_rows(keep, x.shape[:-1]), None)
     output, _, side = _call.run(Linear(checks.epsilon(eps)), implementation, operands)
     return output, side
 
@@ -113,9 +111,9 @@ def output_projection(
 ) -> Array:
     s = Shapes()
     o, w = s.first("o", o, "... depth"), s.weights("w", w, "depth width")
-    return _run(
+    return run_single(
         *(Linear(None), implementation, o, w, s.optional("b", b, "width"), None, None),
-        _kept(keep, o.shape[:-1]),
+        kept_rows(keep, o.shape[:-1]),
         None if residual is None else s.weights("residual", residual, "... width"),
     )
 
@@ -140,9 +138,9 @@ def transition(
     w2 = s.weights("w2", w2, "hidden depth" if add_input else "hidden width")
     s.sizes["inner"], s.sizes["width"] = len(w2) * (1 + gated), w2.shape[1]
     first = fold(*norm, s.weights("w1", w1, "depth inner"), s.optional("b1", b1, "inner"))
-    return _run(
+    return run_single(
         *(Transition(checks.epsilon(eps), gated, bool(add_input)), implementation),
-        *(x, *first, w2, s.optional("b2", b2, "width"), _kept(keep, x.shape[:-1])),
+        *(x, *first, w2, s.optional("b2", b2, "width"), kept_rows(keep, x.shape[:-1])),
     )
 
 
@@ -193,74 +191,9 @@ def trimul_epilogue_ln(
         x_cm = x_cm.astype(checks.widened(x_cm.dtype))
     width = "depth" if add_input else "width"
     center = s.optional("scale", scale, "inner"), s.optional("offset", offset, "inner")
-    return _run(
+    return run_single(
         *(TriangleOutput(checks.epsilon(eps), bool(add_input)), implementation, x, x_cm),
         *fold(*center, s.weights("wo", wo, f"inner {width}"), s.optional("bo", bo, width)),
         *fold(*norm, s.weights("wg", wg, f"depth {width}"), s.optional("bg", bg, width)),
-        _kept(keep, x.shape[:-1]),
+        kept_rows(keep, x.shape[:-1]),
     )
-
-
-def opm_projection(
-    x: Array,
-    scale: Maybe,
-    offset: Maybe,
-    lw: Array,
-    lb: Maybe,
-    rw: Array,
-    rb: Maybe,
-    mask: Maybe,
-    *,
-    eps: float = 1e-5,
-    implementation: str | None = None,
-) -> Arrays:
-    s = Shapes()
-    x, norm = s.normalised(x, scale, offset)
-    left = fold(*norm, s.weights("lw", lw, "depth width"), s.optional("lb", lb, "width"))
-    right = fold(*norm, s.weights("rw", rw, "depth width"), s.optional("rb", rb, "width"))
-    both = [jnp.concatenate(pair, -1) for pair in zip(left, right, strict=True)]
-    operands = (x, *both, None, None, checks.row_mask("mask", mask, x.shape[:-1]), None)
-    return _call.run(Linear(checks.epsilon(eps), parts=2), implementation, operands)[:2]
-
-
-def opm_update(
-    lhs: Array,
-    t: Array,
-    bias: Maybe,
-    norm: Array,
-    residual: Maybe = None,
-    keep: Maybe = None,
-    *,
-    eps: float = 1e-3,
-    implementation: str | None = None,
-) -> Array:
-    s = Shapes()
-    lhs, t = s.first("lhs", lhs, "rows depth"), s.weights("t", t, "depth columns width")
-    norm = s.fitted("norm", checks.floating("norm", norm), "rows columns")
-    factors = 1 / (checks.epsilon(eps) + norm.astype(checks.widened(lhs.dtype)))
-    kept = _kept(keep, norm.shape)
-    return _run(
-        *(OuterUpdate(), implementation, lhs, t, s.optional("bias", bias, "width")),
-        factors if kept is None else jnp.where(kept, factors, 0),
-        None if residual is None else s.weights("residual", residual, "rows columns width"),
-    )
-
-
-def reassociated(left: Array, right: Array, w: Array, implementation: str | None) -> Arrays:
-    """opm_update's first two operands, for few rows: w [C, E, F] meets the right side first."""
-    t = _run(Contraction("ade", "cef", "acdf"), implementation, right, w)
-    return jax.lax.collapse(left.swapaxes(0, 1), 1), jax.lax.collapse(t, 0, 2)
-
-
-def opm_outer(left: Array, right: Array, w: Array, *, implementation: str | None = None) -> Array:
-    s = Shapes()
-    left, right = s.first("left", left, "rows B C"), s.weights("right", right, "rows D E")
-    (rows, count, inner), (_, columns, other) = left.shape, right.shape
-    s.sizes["C*E"] = inner * other
-    w = s.weights("w", w, "C*E F").reshape(inner, other, s.sizes["F"])
-    # The mean stays within float16 where the sum may not.
-    wide, rows = checks.widened(left.dtype), max(rows, 1)
-    lhs, t = reassociated(left, right, w, implementation)
-    norm = jnp.full((count, columns), rows, wide)
-    mean = opm_update(lhs, t, None, norm, eps=0, implementation=implementation)
-    return mean.astype(wide) * rows

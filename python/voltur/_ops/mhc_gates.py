@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from voltur import _plan
-from voltur._batching import Arrays, call_handler
+from voltur._batching import Arrays
+from voltur._ffi import call_handler
 from voltur._loader import Library
 from voltur._ops import checks
 from voltur._ops.mhc_mix import by_token

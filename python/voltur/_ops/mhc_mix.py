@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from voltur import _plan
-from voltur._batching import Arrays, call_handler
+from voltur._batching import Arrays
+from voltur._ffi import call_handler
 from voltur._loader import Library
 from voltur._ops import checks
 from voltur._sharding import Axes, row_axes
@@ -36,7 +37,7 @@ class Mix:
     def reference(self, operands: Arrays) -> Arrays:
         streams, extra, weights, extra_weights = operands
         like = extra if streams is None else streams
-        wide = jnp.promote_types(like.dtype, jnp.float32)
+        wide = checks.widened(like.dtype)
         total = 0 if streams is None else (weights[..., None] * streams[..., None, :]).sum(-3)
         if extra is not None and extra_weights is None:
             total += jnp.repeat(extra.astype(wide), self.outputs, -2)

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from voltur import _plan
-from voltur._batching import Arrays, call_handler
+from voltur._batching import Arrays
+from voltur._ffi import call_handler
 from voltur._loader import Library
-from voltur._ops import checks, packing, rescale
+from voltur._ops import checks, packing, padding, rescale
 from voltur._ops.mhc_gates import Gates
 from voltur._ops.mhc_mix import Mix, by_token
 from voltur._sharding import Axes, row_axes
@@ -22,7 +23,7 @@ APPLY = Mix("pre_apply_mix", 1)
 
 def _packed(library: Library, fn: jax.Array) -> Arrays:
     """MixWeights; see ffi/cuda/mhc/mhc.h."""
-    fn = checks.pad_to_multiple(checks.pad_to_multiple(fn, 0, _plan.PASS_MIXES), 1, _plan.SLAB)
+    fn = padding.pad_to_multiple(padding.pad_to_multiple(fn, 0, _plan.PASS_MIXES), 1, _plan.SLAB)
     units = rescale.unit(rescale.peak(fn, 1))
     fn *= 1 / units[:, None]
     # By its bits: XLA may take a rounding to float16 and back for no change.
@@ -146,7 +147,7 @@ class Projection:
         plan = _plan.mhc_backward(len(streams), given.shape[-2], given.shape[-1], len(fn))
         own = -(slopes * mixes).sum(-1, keepdims=True) * jnp.square(factors) / fn.shape[1]
         terms = [(slopes * factors, plan.mixes), (pre, _plan.MAX_STREAMS), (own, 4)]
-        table = jnp.concatenate([checks.pad_last_axis(*term) for term in terms], -1)
+        table = jnp.concatenate([padding.pad_last_axis(*term) for term in terms], -1)
         gradient, sums = call_handler(
             *(library, "mhc_projection_backward", (streams, fn, table, applied)),
             (

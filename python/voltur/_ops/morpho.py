@@ -1,6 +1,7 @@
 """Morpho attention."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,9 +11,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from voltur import _call, _dispatch, _plan
-from voltur._batching import Arrays, call_handler
+from voltur._batching import Arrays
+from voltur._ffi import call_handler
 from voltur._loader import Library
-from voltur._ops import checks, rescale
+from voltur._ops import checks, padding, rescale
 from voltur._ops.attention import over_batch_axes
 from voltur._ops.attention_op import Attention
 from voltur._ops.composite import Composite, Layers
@@ -46,7 +48,7 @@ class MorphoProjection(Composite):
     def fused(self, library: Library, operands: Arrays) -> Arrays:
         given, w_phi, w_v, gates = operands
         x, span = given.reshape(-1, len(w_v)), _plan.single_span(library.sm)
-        weights = jnp.concatenate([checks.pad_to_multiple(w, 1, span) for w in (w_phi, w_v)], 1)
+        weights = jnp.concatenate([padding.pad_to_multiple(w, 1, span) for w in (w_phi, w_v)], 1)
         arrays = (*rescale.in_spans(library, x, weights.reshape(len(w_v), -1, span)), gates)
         kinds = tuple(((len(x), w.shape[1]), x.dtype) for w in (w_phi, w_phi, w_v))
         results = call_handler(library, "morpho_projection", arrays, kinds)
@@ -77,7 +79,7 @@ class SelfPeakedAttention(Attention):
 
         def error(deltas: jax.Array) -> Any:
             wider = (
-                checks.pad_last_axis(query, query.shape[-1] + 1),
+                padding.pad_last_axis(query, query.shape[-1] + 1),
                 jnp.concatenate([key, jnp.ones_like(key[..., :1])], -1),
             )
             only_query = [i == 0 for i in range(len(wanted))]
@@ -170,8 +172,11 @@ def morpho_attention(
         return plain
 
     # Softmax drops what is constant in a row, which leaves scale / 2 * (w * t[i]) . t[j].
+    # The queries take the scale's power of two, so that they have the size of the scores.
+    power = 2.0 ** round(math.log2(abs(scale))) if scale else 1.0
+    gates, scale = gates * power, scale / power
     parameters = (
-        jax.lax.collapse(checks.pad_last_axis(y, _plan.stored_head_dim(y.shape[-1])), y.ndim - 2)
+        jax.lax.collapse(padding.pad_last_axis(y, _plan.stored_head_dim(y.shape[-1])), y.ndim - 2)
         for y in (w_phi, w_v, gates)
     )
     query, key, value = (

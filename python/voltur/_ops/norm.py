@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from voltur import _call, _plan
-from voltur._batching import Arrays, call_handler
+from voltur._batching import Arrays
+from voltur._ffi import call_handler
 from voltur._loader import Library
 from voltur._ops import checks
 from voltur._sharding import Axes, row_axes
@@ -29,14 +30,14 @@ class Norm:
 
     def reference(self, operands: Arrays) -> Arrays:
         x, scale, offset = operands
-        y: jax.Array = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        y: jax.Array = x.astype(checks.widened(x.dtype))
         if self.center:
             y -= y.mean(axis=-1, keepdims=True)
         y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.eps)
         if scale is not None:
-            y *= scale
+            y *= scale.astype(y.dtype)
         if offset is not None:
-            y += offset
+            y += offset.astype(y.dtype)
         return (y.astype(x.dtype),)
 
     def axes(self, operands: Arrays) -> tuple[Sequence[Axes], Sequence[Axes]]:

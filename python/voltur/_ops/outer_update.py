@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from voltur import _plan
-from voltur._batching import Arrays, call_handler
+from voltur._batching import Arrays
+from voltur._ffi import call_handler
 from voltur._loader import Library
-from voltur._ops import checks, rescale
+from voltur._ops import padding, rescale
 from voltur._ops.composite import Composite, Layers, finished
 from voltur._sharding import Axes
 
@@ -33,13 +34,14 @@ class OuterUpdate(Composite):
 
     def launch(self, operands: Arrays, sm: int) -> _plan.Launch:
         x, w = operands[:2]
-        return _plan.single(sm, len(x), len(w), w.size // len(w))
+        span = _plan.single_span(sm)
+        return _plan.single(sm, len(x), len(w), w.shape[1] * -(-w.shape[2] // span) * span)
 
     def fused(self, library: Library, operands: Arrays) -> Arrays:
         x, w, bias, factors, residual = operands
         dtype, width = x.dtype, w.shape[2]
         w, bias, residual = jax.tree.map(
-            lambda y: checks.pad_to_multiple(y, -1, _plan.single_span(library.sm)),
+            lambda y: padding.pad_to_multiple(y, -1, _plan.single_span(library.sm)),
             (w, bias, residual),
         )
         if bias is not None:

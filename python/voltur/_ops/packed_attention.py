@@ -1,6 +1,7 @@
 """Gated attention along the rows or the columns of one packed projection."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from voltur import _plan
 from voltur._batching import Arrays
 from voltur._loader import Library
+from voltur._ops import checks
 from voltur._ops.attention_op import Attention, Operands, Slot
 from voltur._sharding import Axes
 
@@ -53,7 +55,7 @@ class PackedAttention:
     def _gate(self, operands: Arrays) -> jax.Array:
         """Its logits."""
         packed, _, _, bias = operands
-        logits: jax.Array = packed[:, :, GATE].astype(jnp.promote_types(packed.dtype, jnp.float32))
+        logits: jax.Array = packed[:, :, GATE].astype(checks.widened(packed.dtype))
         return logits if bias is None else logits + bias
 
     def _gated(self, operands: Arrays, output: jax.Array) -> jax.Array:
@@ -77,7 +79,7 @@ class PackedAttention:
 
     def plan(self, operands: Arrays, sm: int, backward: bool) -> Sequence[_plan.Launch]:
         packed = operands[0]
-        if self.column and packed.size // len(packed) > _plan.MAX_AXIS:
+        if math.prod(packed.shape[1 if self.column else 2 :]) > _plan.MAX_AXIS:
             raise ValueError(f"a row of the projection has more than {_plan.MAX_AXIS} elements")
         x = dataclasses.replace(self, trim=False)._unpacked(operands)  # lengths change no launch
         return self._attention(self.column).plan(x, sm, backward)

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from voltur import _plan
-from voltur._batching import Arrays, call_handler
+from voltur._batching import Arrays
+from voltur._ffi import call_handler
 from voltur._loader import Library
-from voltur._ops import checks, rescale
+from voltur._ops import padding, rescale
 
 PATCH = _plan.STRIP // 2
 
@@ -23,17 +24,17 @@ def in_strips(whole: Layer, parts: int = 1, step: int = _plan.STRIP) -> Layer:
 
     def pad(x: jax.Array) -> jax.Array:
         rows = x.shape[:-1]
-        return checks.pad_to_multiple(x.reshape(*rows, parts, -1), -1, step).reshape(*rows, -1)
+        return padding.pad_to_multiple(x.reshape(*rows, parts, -1), -1, step).reshape(*rows, -1)
 
     return pad(whole[0]), pad(whole[1])
 
 
-def in_turns(first: Layer, second: Layer, run: int = PATCH) -> Layer:
-    """Their channels in turns of `run`."""
+def in_turns(first: Layer, second: Layer) -> Layer:
+    """Their channels in turns of a patch."""
 
     def mix(a: jax.Array, b: jax.Array) -> jax.Array:
         rows = a.shape[:-1]
-        return jnp.stack([x.reshape(*rows, -1, run) for x in (a, b)], -2).reshape(*rows, -1)
+        return jnp.stack([x.reshape(*rows, -1, PATCH) for x in (a, b)], -2).reshape(*rows, -1)
 
     return mix(first[0], second[0]), mix(first[1], second[1])
 
@@ -41,7 +42,7 @@ def in_turns(first: Layer, second: Layer, run: int = PATCH) -> Layer:
 def packed(library: Library, x: jax.Array, whole: Layer, channel_major: bool = False) -> Arrays:
     """The weights and the terms of a layer of whole strips that is to multiply x."""
     weights, *terms = whole
-    weights = checks.pad_to_multiple(weights, 0, _plan.SLAB)
+    weights = padding.pad_to_multiple(weights, 0, _plan.SLAB)
     if rescale.is_needed(x, library):
         weights, units = rescale.to_halves(weights, axis=0)
         terms.append(units)
@@ -66,6 +67,7 @@ def call_panel(
     rows: Arrays,
     more: Arrays,
     widths: tuple[int | None, ...],
+    eps: float,
     **attributes: float,
 ) -> Arrays:
     """`rows` is x, a residual and a mask. A negative width stands for a channel-major result."""
@@ -81,12 +83,18 @@ def call_panel(
         handler,
         (x_rows, residual, None if mask is None else mask.reshape(count), *more),
         tuple((shape(width, count), x.dtype) if width else None for width in widths),
+        eps=max(eps, 1e-37),  # or a masked row of zeros would be zero times NaN
         **attributes,
     )
     return tuple(
         y.reshape(shape(width, *x.shape[:-1])) if width else None
         for y, width in zip(results, widths, strict=True)
     )
+
+
+def is_small(depth: int, width: int) -> bool:
+    """Whether a layer, with any padding, has the 32-bit offsets that the kernels take."""
+    return (depth + 256) * (width + 512) <= _plan.MAX_AXIS
 
 
 def whole_chunks(*widths: int) -> bool:

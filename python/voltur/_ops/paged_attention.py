@@ -10,7 +10,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from voltur import _call, _plan
-from voltur._batching import Arrays, call_handler
+from voltur._batching import Arrays
+from voltur._ffi import call_handler
 from voltur._loader import Library
 from voltur._ops import checks
 from voltur._ops.cache import Cache, cache_axes, checked_cache, checked_pages

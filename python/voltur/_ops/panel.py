@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from voltur import _plan
 from voltur._batching import Arrays
 from voltur._loader import Library
-from voltur._ops import checks, packing, rescale
+from voltur._ops import packing, padding, rescale
 from voltur._ops.composite import Composite, Layers, finished
 from voltur._ops.packing import PATCH, Layer
 from voltur._sharding import Axes, row_axes
@@ -63,7 +63,8 @@ class Linear(Composite):
 
     def launch(self, operands: Arrays, sm: int) -> _plan.Launch | None:
         x, (width, side) = operands[0], self._widths(operands)
-        if not _fits(x.shape[-1], width) or side > _plan.MAX_SIDE_CHANNELS:
+        fits = _fits(x.shape[-1], width) and packing.is_small(x.shape[-1], width * self.parts)
+        if not fits or side > _plan.MAX_SIDE_CHANNELS:
             return None
         strips = _strips(width) * self.parts + _strips(side)
         return _plan.linear(sm, _rows(x)[0], x.shape[-1], strips, False).launch
@@ -113,7 +114,9 @@ class TriangleInput(Composite):
     def launch(self, operands: Arrays, sm: int) -> _plan.Launch | None:
         x, (depth, width) = operands[0], operands[1].shape
         strips = 2 * _strips(width // 2, PATCH)
-        return _plan.linear(sm, _rows(x)[0], depth, strips, True).launch if _fits(depth) else None
+        if not (_fits(depth) and packing.is_small(depth, 2 * width)):
+            return None
+        return _plan.linear(sm, _rows(x)[0], depth, strips, True).launch
 
     def fused(self, library: Library, operands: Arrays) -> Arrays:
         x, wp, bp, wg, bg, mask = operands
@@ -199,7 +202,9 @@ class Transition(Composite):
 
     def _panel(self, operands: Arrays, sm: int) -> _plan.Panel | None:
         x, widths = operands[0], (operands[0].shape[-1], operands[3].shape[1])
-        if not _fits(max(widths), *widths):
+        if not (
+            _fits(max(widths), *widths) and packing.is_small(max(widths), operands[1].shape[1])
+        ):
             return None
         return _plan.transition(sm, _rows(x)[0], *widths, self.gated)
 
@@ -216,7 +221,7 @@ class Transition(Composite):
             jnp.split(y, parts, -1) for y in packing.in_strips(packing.layer(w1, b1), parts, turn)
         )
         first, gates = (weights[-1], biases[-1]), (weights[0], biases[0])
-        w2, b2 = packing.in_strips(packing.layer(checks.pad_to_multiple(w2, 0, turn), b2))
+        w2, b2 = packing.in_strips(packing.layer(padding.pad_to_multiple(w2, 0, turn), b2))
         if rescale.is_needed(x, library):  # the hidden layer must fit float16 too
             units = rescale.unit(
                 _bound(first) * (jnp.maximum(_bound(gates), 1) if self.gated else 1)

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from voltur import _call, _plan
-from voltur._batching import Arrays, call_handler
+from voltur._batching import Arrays
+from voltur._ffi import call_handler
 from voltur._loader import Library
-from voltur._ops import checks, rescale
+from voltur._ops import checks, padding, rescale
 from voltur._sharding import Axes, row_axes
 
 # In the order of Activation in ffi/cuda/projection/projection.h.
@@ -36,15 +37,15 @@ class GatedProjection:
 
     def reference(self, operands: Arrays) -> Arrays:
         x, wp, bp, wg, bg, mask = operands
-        wide = jnp.promote_types(x.dtype, jnp.float32)
+        wide = checks.widened(x.dtype)
 
         def project(weights: jax.Array, bias: jax.Array | None) -> jax.Array:
             y = jnp.matmul(x, weights, preferred_element_type=wide)
-            return y if bias is None else y + bias
+            return y if bias is None else y + bias.astype(wide)
 
         y = project(wp, bp) * ACTIVATIONS[self.activation](project(wg, bg))
         if mask is not None:
-            y *= mask[..., None]
+            y *= mask[..., None].astype(wide)
         parts = jnp.split(y.astype(x.dtype), self.parts, axis=-1)
         return tuple(jnp.moveaxis(part, -1, 0) if self.channel_major else part for part in parts)
 
@@ -119,8 +120,8 @@ class GatedProjection:
         """The gradients of x, wp, bp, wg and bg. XLA drops the products that go unused."""
         x, wp, bp, wg, bg, mask = _stored(operands)
         (rows, depth), channels, width = x.shape, cotangent.shape[-1], wp.shape[1]
-        cotangent = checks.pad_last_axis(cotangent.reshape(rows, channels), width)
-        bp, bg = jax.tree.map(lambda b: checks.pad_last_axis(b, width), (bp, bg))
+        cotangent = padding.pad_last_axis(cotangent.reshape(rows, channels), width)
+        bp, bg = jax.tree.map(lambda b: padding.pad_last_axis(b, width), (bp, bg))
         units = scales = None
         # What the products of the kernel's gradients with x and with the weights are multiples of.
         x_unit = weight_unit = gradient_units = jnp.float32(1)
@@ -155,7 +156,7 @@ class GatedProjection:
 def _stored(operands: Arrays) -> Arrays:
     """As the handlers take them."""
     x, wp, bp, wg, bg, mask = operands
-    wp, wg = (checks.pad_last_axis(w, _plan.stored_channels(w.shape[1])) for w in (wp, wg))
+    wp, wg = (padding.pad_last_axis(w, _plan.stored_channels(w.shape[1])) for w in (wp, wg))
     return x.reshape(-1, x.shape[-1]), wp, bp, wg, bg, None if mask is None else mask.reshape(-1)
 
 

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import voltur
-from voltur._ops import alphafold, fused
+from voltur._ops import alphafold, fused, outer_product
 from voltur._tools import oracle
 
 
 def function_of(op: str) -> Callable[..., Any]:
     """A public op, or a piece of one."""
-    home = next(home for home in (voltur, voltur.mhc, fused, alphafold) if hasattr(home, op))
+    home = next(
+        home for home in (voltur, voltur.mhc, fused, outer_product, alphafold) if hasattr(home, op)
+    )
     function: Callable[..., Any] = getattr(home, op)
     return function
 

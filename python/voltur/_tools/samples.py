@@ -97,4 +97,4 @@ def samples() -> dict[str, Sample]:
     }.items():
         draw = Draw(dtype)
         found |= {f"mHC {op}, {dtype}": getattr(draw, op)(*sizes) for op in ("pre", "post", "head")}
-    return found
+    return found | {"mHC pre, a few wide tokens": Draw().pre(3, 4, 1024)}
