@@ -1,12 +1,9 @@
 // Makes recorded handler calls again, without XLA and with an allocation for each buffer, so that
-// compute-sanitizer sees only our kernels and where each array ends. record.py writes the input.
+// compute-sanitizer sees only our kernels and where each array ends. With --graph, each call is
+// also captured in a CUDA graph, whose launches must give the same bits.
 #include <cuda_runtime.h>
 
-#include <algorithm>
-#include <iostream>
-#include <map>
-
-#include "handler.h"
+#include "recorded.h"
 
 namespace {
 
@@ -16,52 +13,71 @@ void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
-template <class T>
-T read() {
-  T value{};
-  std::cin >> value;
-  return value;
+// The results of work(), from cleared buffers. Those that are also operands keep their contents.
+template <class Work>
+std::vector<char> results_of(const RecordedCall& recorded, const Call& call, Work work) {
+  const size_t cleared = recorded.handler == "append_kv" ? 1 : call.results.size();
+  for (size_t i = 0; i < cleared; ++i) {
+    if (call.results[i].data)
+      check(cudaMemset(call.results[i].data, 0, recorded.results[i].bytes()));
+  }
+  check(cudaDeviceSynchronize());
+  work();
+  check(cudaDeviceSynchronize());
+  std::vector<char> all;
+  for (size_t i = 0; i < call.results.size(); ++i) {
+    const size_t first = all.size(), bytes = recorded.results[i].bytes();
+    all.resize(first + bytes);
+    if (bytes) check(cudaMemcpy(&all[first], call.results[i].data, bytes, cudaMemcpyDeviceToHost));
+  }
+  return all;
 }
 
-// A count, and for each a dtype, a size in bytes, a rank, the axes and, if `filled`, the bytes.
-std::vector<RawBuffer> read_buffers(bool filled) {
-  std::vector<RawBuffer> buffers(read<size_t>());
-  for (RawBuffer& buffer : buffers) {
-    buffer.dtype = Dtype{read<int>()};
-    std::vector<char> bytes(read<size_t>());
-    buffer.shape.resize(read<size_t>());
-    for (int64_t& size : buffer.shape) size = read<int64_t>();
-    if (bytes.empty()) continue;
-    check(cudaMalloc(&buffer.data, bytes.size()));
-    if (!filled) continue;
-    std::cin.ignore().read(bytes.data(), bytes.size());
-    check(cudaMemcpy(buffer.data, bytes.data(), bytes.size(), cudaMemcpyHostToDevice));
+// The capture fails if a handler allocates, synchronises or uses another stream.
+void check_graph(const RecordedCall& recorded, const Call& call) {
+  const auto stream = static_cast<cudaStream_t>(call.stream);
+  const auto direct = [&] { kHandlers.at(recorded.handler)(call); };
+  const std::vector<char> expected = results_of(recorded, call, direct);
+  cudaGraph_t graph;
+  cudaGraphExec_t program;
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  direct();
+  check(cudaStreamEndCapture(stream, &graph));
+  check(cudaGraphInstantiateWithFlags(&program, graph, 0));
+  for (int run = 0; run < 2; ++run) {
+    if (results_of(recorded, call, [&] { check(cudaGraphLaunch(program, stream)); }) != expected) {
+      throw std::runtime_error(recorded.handler + " gives other bits from a graph");
+    }
   }
-  return buffers;
+  check(cudaGraphExecDestroy(program));
+  check(cudaGraphDestroy(graph));
 }
 
 }  // namespace
 
-int main() {
-#define VOLTUR_ENTRY(name) {#name, name},
-  const std::map<std::string, void (*)(const Call&)> handlers{VOLTUR_HANDLERS(VOLTUR_ENTRY)};
-  int calls = 0;
-  for (std::string name; std::cin >> name; ++calls) {
-    std::map<std::string, double> numbers;
-    for (int left = read<int>(); left > 0; --left) {
-      const auto key = read<std::string>();
-      numbers[key] = read<double>();
+int main(int count, char** arguments) {
+  const bool graph = count > 1 && arguments[1] == std::string("--graph");
+  const std::vector<RecordedCall> calls = read_calls();
+  cudaStream_t stream;
+  check(cudaStreamCreate(&stream));
+  for (const RecordedCall& recorded : calls) {
+    std::vector<void*> allocations;
+    Call call = recorded.placed([&](const RecordedBuffer& buffer, bool is_result) {
+      void*& data = allocations.emplace_back();
+      check(cudaMalloc(&data, buffer.bytes()));
+      if (!is_result) {
+        check(cudaMemcpy(data, buffer.contents.data(), buffer.bytes(), cudaMemcpyHostToDevice));
+      }
+      return data;
+    });
+    call.stream = stream;
+    if (recorded.handler == "append_kv") {
+      std::copy_n(call.operands.begin(), 2, call.results.begin() + 1);
     }
-    const Call owner{nullptr, read_buffers(true), read_buffers(false),
-                     [&](const char* key) { return numbers.at(key); }};
-    Call call = owner;
-    if (name == "append_kv") std::copy_n(call.operands.begin(), 2, call.results.begin() + 1);
-    handlers.at(name)(call);
+    graph ? check_graph(recorded, call) : kHandlers.at(recorded.handler)(call);
     check(cudaDeviceSynchronize());
-    for (const auto* buffers : {&owner.operands, &owner.results}) {
-      for (const RawBuffer& buffer : *buffers) check(cudaFree(buffer.data));
-    }
+    for (void* data : allocations) check(cudaFree(data));
   }
-  std::cout << "Replayed " << calls << " calls.\n";
-  return calls == 0;
+  std::cout << "Replayed " << calls.size() << " calls.\n";
+  return calls.empty();
 }
