@@ -7,8 +7,9 @@ import subprocess
 
 import pytest
 import voltur
-from sass import kernels_of, stack_bytes
 from voltur import _plan
+
+from tools import sass
 
 
 def library(sm):
@@ -18,38 +19,36 @@ def library(sm):
 
 
 def named(sm, pattern):
-    found = kernels_of(library(sm), sm, pattern)
-    assert found
-    return found
+    wanted = [k for k in sass.kernels(library(sm), sm) if re.search(pattern, k.name)]
+    assert wanted
+    return sass.disassemble(library(sm), sm, wanted)
 
 
 @pytest.mark.parametrize(("sm", "code"), [(70, 70), (75, 75), (80, 80), (80, 90)])
 def test_no_kernel_spills(sm, code):
-    stacks = stack_bytes(library(sm), code)
-    assert len(stacks) > 100
-    assert [name for name, size in stacks.items() if size] == []
+    kernels = sass.kernels(library(sm), code)
+    assert len(kernels) > 100
+    assert [kernel.name for kernel in kernels if kernel.stack_bytes] == []
 
 
 @pytest.mark.parametrize(("sm", "shape"), [(70, "884"), (75, "1688"), (80, "16816")])
 def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
-    for kernel in named(
-        sm,
-        "::(attention|bias_gradient|gated.*|linear|transition|triangle_output|single_product|(mhc|kept)_projection)_kernel",
-    ):
-        assert kernel.count(rf"HMMA\.{shape}\.F32") > 0, kernel.name
-        assert kernel.count(r"HMMA\.\d+\.F16") == 0, kernel.name
+    products = "attention|bias_gradient|gated.*|linear|transition|triangle_output|single_product"
+    for kernel, code in named(sm, f"::({products}|(mhc|kept)_projection)_kernel").items():
+        assert code.count(rf"HMMA\.{shape}\.F32") > 0, kernel.name
+        assert code.count(r"HMMA\.\d+\.F16") == 0, kernel.name
         if re.search("mhc_projection_kernel.*false>|signed char", kernel.name):
             continue  # these read no whole chunks of their large operand
-        assert kernel.count(r"(LDG\.E|LDGSTS).*\.128") > 0, kernel.name
+        assert code.count(r"(LDG\.E|LDGSTS).*\.128") > 0, kernel.name
 
 
 @pytest.mark.parametrize(("sm", "budget"), [(70, 22), (75, 14)])
 @pytest.mark.parametrize("bias_path", [0, 1])
 def test_instructions_per_exponential_in_attention(sm, budget, bias_path):
-    (kernel,) = named(sm, rf"Pass\)0, 32, \(.*BiasPath\){bias_path}, voltur::Half>")
-    loop = kernel.innermost_loop_with("HMMA")
+    (code,) = named(sm, rf"Pass\)0, 32, \(.*BiasPath\){bias_path}, voltur::Half>").values()
+    (loop,) = code.innermost_loops_with("HMMA")
     assert loop.count(r"MUFU\.EX2") == 32  # a lane's scores in one tile, and no others
-    assert len(loop.code) / 32 <= budget
+    assert len(loop) / 32 <= budget
 
 
 @pytest.mark.parametrize(("sm", "limit"), [(70, 96 << 10), (75, 64 << 10), (80, 99 << 10)])
