@@ -28,17 +28,19 @@ class PatchLayout {
     return copy;
   }
 
-  // Rounds a patch into the first 16 rows of a tile.
-  template <class T, class Tile>
-  VOLTUR_DEVICE void store(const Patch& patch, const Tile& tile, uint32_t warp_column,
-                           int first_column) const {
-    const uint32_t lane = unhoisted(thread_index()) % kWarpSize;
+  // Calls body(put). put(patch, tile, warp_column, first_column) rounds a patch into the first 16
+  // rows of a tile.
+  template <class T, class Body>
+  VOLTUR_DEVICE void store(Body body) const {
+    body([](const Patch& patch, const auto& tile, uint32_t warp_column, int first_column) {
+      const uint32_t lane = unhoisted(thread_index()) % kWarpSize;
 #pragma unroll
-    for (int s = 0; s < 8; s += 2) {
-      shared_store(
-          tile.at(lane / 4, warp_column + lane % 4 * 2, s / 2 % 2 * 8, first_column + s / 4 * 8),
-          pack<T>(patch.slot[s], patch.slot[s + 1]));
-    }
+      for (int s = 0; s < 8; s += 2) {
+        shared_store(
+            tile.at(lane / 4, warp_column + lane % 4 * 2, s / 2 % 2 * 8, first_column + s / 4 * 8),
+            pack<T>(patch.slot[s], patch.slot[s + 1]));
+      }
+    });
   }
 
  private:

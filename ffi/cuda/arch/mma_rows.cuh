@@ -39,6 +39,10 @@ VOLTUR_DEVICE float row_max(float value) {
 
 VOLTUR_DEVICE float row_sum(float value) { return sum_over_lanes(value, 4); }
 
+// What load_operand() reads without bank conflicts.
+template <class T, int kRows, int kDepth>
+using OperandTile = SwizzledTile<T, kRows, kDepth>;
+
 template <int kRows, int kDepth, class Tile>
 VOLTUR_DEVICE Operand<kRows, kDepth> load_operand(const Tile& tile, int first_column = 0) {
   constexpr int kSquares = kDepth == 8 ? 2 : 4;

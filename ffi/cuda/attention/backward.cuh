@@ -33,7 +33,7 @@ class BackwardBlock {
   static constexpr uint32_t kRowOffset = kTiles.row_offset();
 
   using Element = typename Config::Element;
-  using BlockTile = SwizzledTile<Element, kRows, kHeadDim>;
+  using BlockTile = OperandTile<Element, kRows, kHeadDim>;
   using StepTile = SwizzledTile<Element, kStep, kHeadDim>;
   using Copy = TileCopy<StepTile, kThreads, kPrefetch ? Edge::kStale : Edge::kZero>;
   using TileScores = Scores<kWarpRows, kPiece>;

@@ -14,7 +14,7 @@ class BiasGradientBlock {
   static constexpr uint32_t kStageBytes = kTiles.stage_bytes();
   using Element = typename Config::Element;
   using WarpBand = StripBand<kWarpQueries, kSide>;
-  using QueryTile = SwizzledTile<Element, kQueries, kSide>;
+  using QueryTile = OperandTile<Element, kQueries, kSide>;
   using KeyTile = SwizzledTile<Element, kKeys, kSide>;
   using SumTile = SwizzledTile<float, kQueries, kKeys>;
   using TileScores = Scores<kWarpQueries, kSide>;

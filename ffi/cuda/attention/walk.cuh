@@ -68,7 +68,7 @@ VOLTUR_DEVICE Head locate(const AttentionArguments& args, uint32_t index, int& f
 template <class Element, int kRows, int kDepth, bool kInRegisters>
 class RowOperand {
  public:
-  using Tile = SwizzledTile<Element, kRows, kDepth>;
+  using Tile = OperandTile<Element, kRows, kDepth>;
 
   VOLTUR_DEVICE explicit RowOperand(const Tile& tile) : tile_(tile) {
     if constexpr (kInRegisters) operand_ = load_operand<kRows, kDepth>(tile);

@@ -2,7 +2,8 @@
 //
 // at(lane_row, lane_column, row, column) is the offset of element (lane_row + row, lane_column +
 // column). The second pair should be constants once loops are unrolled, so that they end up in the
-// instruction; they must have no bit in common with the first pair, except for rows in eights.
+// instruction; they must have no bit in common with the first pair, except for rows in eights
+// of a tile that is not folded.
 #pragma once
 
 #include "cuda/common/numbers.cuh"
@@ -10,8 +11,8 @@
 namespace voltur {
 
 // The 16-byte chunks of a row are permuted by the row's number, so that any eight consecutive rows
-// hold a given column in different banks.
-template <class T, int kRowCount, int kColumnCount>
+// hold a given column in different banks. If kFolded, so do four rows and the four 16 further on.
+template <class T, int kRowCount, int kColumnCount, bool kFolded = false>
 struct SwizzledTile {
   using Element = T;
   static constexpr int kRows = kRowCount;
@@ -28,7 +29,7 @@ struct SwizzledTile {
     return base + (swizzle(lane_row, lane_column) ^ (fixed % 128)) + fixed / 128 * 128;
   }
 
-  // The tile from this row on, a multiple of 8.
+  // The tile from this row on, a multiple of 8, or of 32 if it is folded.
   VOLTUR_DEVICE SwizzledTile from_row(uint32_t row) const { return {base + row * kPitch}; }
 
   // The tile from this column on, a multiple of 128 bytes.
@@ -38,7 +39,8 @@ struct SwizzledTile {
 
  private:
   static VOLTUR_DEVICE uint32_t swizzle(uint32_t row, uint32_t column) {
-    const uint32_t turn = kPitch >= 128 ? row % 8 : row % 8 * kPitch / 128;
+    const uint32_t phase = (kFolded ? row ^ (row / 4 & 4) : row) % 8;
+    const uint32_t turn = kPitch >= 128 ? phase : phase * kPitch / 128;
     return (row * kPitch + column * uint32_t{sizeof(T)}) ^ (turn * 16);
   }
 };

@@ -56,12 +56,13 @@ class PanelBlock {
       const int row = piece * StagingTile::kRows;
       MatchingChunks<StagingTile, kWarpSize> residuals;
       if (has_residual()) residuals.fetch(residual(row, strip));
+      layout.store<Stored>([&](auto put) {
 #pragma unroll
-      for (int n = 0; n < kPatches * kStripPatches; ++n) {
-        const int r = n / kStripPatches, c = n % kStripPatches;
-        layout.store<Stored>(sums.patch[piece * kPatches + r][c], tile.from_row(r * kPatch), 0,
-                             c * kPatch);
-      }
+        for (int n = 0; n < kPatches * kStripPatches; ++n) {
+          const int r = n / kStripPatches, c = n % kStripPatches;
+          put(sums.patch[piece * kPatches + r][c], tile.from_row(r * kPatch), 0, c * kPatch);
+        }
+      });
       const uint32_t bits = live(piece);
       sync_warp();
       store_tile<kWarpSize>(

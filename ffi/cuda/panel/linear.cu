@@ -147,10 +147,12 @@ class LinearWarp {
                                          const Matrix<Half>& target) const {
     using Tile = PatchTile<kPatch, StagingTile::kColumns>;
     const auto tile = [&](int half) { return Tile{staging(warp_).base + half * Tile::kBytes}; };
+    layout.store<Stored>([&](auto put) {
 #pragma unroll
-    for (int r = 0; r < kBandPatches; ++r) {
-      layout.store<Stored>(sums.patch[r][0], tile(r / 2), 0, r % 2 * kPatch);
-    }
+      for (int r = 0; r < kBandPatches; ++r) {
+        put(sums.patch[r][0], tile(r / 2), 0, r % 2 * kPatch);
+      }
+    });
     sync_warp();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

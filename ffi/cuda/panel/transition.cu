@@ -8,26 +8,27 @@ namespace voltur {
 template <class Stored>
 VOLTUR_DEVICE void put_hidden(StripSums<1>& sums, const StripTerms<Stored>& terms, bool gated,
                               const PatchLayout& layout, const Panel& hidden, uint32_t place) {
-  const auto put = [&](auto patches) {
+  const auto land = [&](auto patches) {
     const uint32_t column = place * patches * kPatch;
     const Slab slab = hidden.slab(0, column / kSlab);
     sync_block();  // until the last turn's has been used
+    layout.store<TensorElement<Stored>>([&](auto put) {
 #pragma unroll
-    for (int n = 0; n < kBandPatches * patches; ++n) {
-      const int r = n / patches, c = n % patches;
-      layout.store<TensorElement<Stored>>(sums.patch[r][c], slab.from_row(r * kPatch),
-                                          column % kSlab, c * kPatch);
-    }
+      for (int n = 0; n < kBandPatches * patches; ++n) {
+        const int r = n / patches, c = n % patches;
+        put(sums.patch[r][c], slab.from_row(r * kPatch), column % kSlab, c * kPatch);
+      }
+    });
   };
   if (gated) {
     sums.for_each_slot([&](int r, int s) {
       const float gate = terms.value(sums, r, 1, s);
       sums.patch[r][0].slot[s] = terms.value(sums, r, 0, s) * (gate * sigmoid(gate).value);
     });
-    put(std::integral_constant<int, 1>{});
+    land(std::integral_constant<int, 1>{});
   } else {
     terms.apply(sums, [](float x) { return x < 0 ? 0 : x; });
-    put(std::integral_constant<int, kStripPatches>{});
+    land(std::integral_constant<int, kStripPatches>{});
   }
   sync_block();
 }

@@ -205,20 +205,20 @@ class ProductBlock {
 
   // Rounds the results into their tiles, which overlay the weights'.
   VOLTUR_DEVICE void put(const Sums& sums) const {
+    layout_.store<Stored>([&](auto put) {
 #pragma unroll
-    for (int n = 0; n < kResults * kRowPatches * kChannelPatches; ++n) {
-      const int m = n % kResults, r = n / kResults / kChannelPatches,
-                c = n / kResults % kChannelPatches;
-      const Patch& patch = sums.patch[m][r][c];
-      const ResultTile tile = result_tile(m);
-      if constexpr (kChannelMajor) {
-        layout_.store<Stored>(patch, tile.from_row(warp_channel_ + c * kPatch), sums.row,
-                              r * kPatch);
-      } else {
-        layout_.store<Stored>(patch, tile.from_row(sums.row + r * kPatch), warp_channel_,
-                              c * kPatch);
+      for (int n = 0; n < kResults * kRowPatches * kChannelPatches; ++n) {
+        const int m = n % kResults, r = n / kResults / kChannelPatches,
+                  c = n / kResults % kChannelPatches;
+        const Patch& patch = sums.patch[m][r][c];
+        const ResultTile tile = result_tile(m);
+        if constexpr (kChannelMajor) {
+          put(patch, tile.from_row(warp_channel_ + c * kPatch), sums.row, r * kPatch);
+        } else {
+          put(patch, tile.from_row(sums.row + r * kPatch), warp_channel_, c * kPatch);
+        }
       }
-    }
+    });
   }
 
   static VOLTUR_DEVICE ResultTile result_tile(int m = 0) {
@@ -254,12 +254,15 @@ class ProductBlock {
   // tile if that patch were the warp's first).
   template <class Visit>
   VOLTUR_DEVICE void for_each_slot(Visit visit) const {
+    // On Volta, a streamed loop has no registers to spare for these addresses.
+    constexpr bool kScarce = kArchitecture == plan::Architecture::kSm70 && !kTiles.stationary;
+    const PatchLayout layout = kScarce ? layout_.afresh() : layout_;
 #pragma unroll
     for (int n = 0; n < 8 * kChannelPatches * kRowPatches; ++n) {
       const int s = n % 8;
       visit(n / 8 / kChannelPatches, n / 8 % kChannelPatches, s,
-            kChannelMajor ? layout_.column(s) : layout_.row(s),
-            warp_channel_ + (kChannelMajor ? layout_.row(s) : layout_.column(s)));
+            kChannelMajor ? layout.column(s) : layout.row(s),
+            warp_channel_ + (kChannelMajor ? layout.row(s) : layout.column(s)));
     }
   }
 

@@ -29,34 +29,85 @@ class PatchLayout {
     wmma_load_sums(indices.slot, scratch, 16);
     sync_warp();
 #pragma unroll
-    for (int s = 0; s < 8; ++s) index_[s] = bit_cast<uint32_t>(indices.slot[s]);
+    for (int s = 0; s < 8; ++s) slots_[s / 4] |= bit_cast<uint32_t>(indices.slot[s]) << s % 4 * 8;
+    pairs_ = find_pairs();
   }
 
-  VOLTUR_DEVICE uint32_t row(int slot) const { return index_[slot] / 16; }
-  VOLTUR_DEVICE uint32_t column(int slot) const { return index_[slot] % 16; }
+  VOLTUR_DEVICE uint32_t row(int slot) const { return index(slot) / 16; }
+  VOLTUR_DEVICE uint32_t column(int slot) const { return index(slot) % 16; }
 
-  // A copy whose addresses are not hoisted out of loops.
+  // A copy whose addresses are not hoisted out of loops. ptxas sees through unhoisted(), but not
+  // through a shuffle.
   VOLTUR_DEVICE PatchLayout afresh() const {
     PatchLayout copy = *this;
 #pragma unroll
-    for (uint32_t& index : copy.index_) index = unhoisted(index) % 256;
+    for (uint32_t& word : copy.slots_) word = shuffle_xor(word, 0);
     return copy;
   }
 
-  // Rounds a patch into the first 16 rows of a tile.
-  template <class T, class Tile>
-  VOLTUR_DEVICE void store(const Patch& patch, const Tile& tile, uint32_t warp_column,
-                           int first_column) const {
+  // Calls body(put). put(patch, tile, warp_column, first_column) rounds a patch into the first 16
+  // rows of a tile.
+  template <class T, class Body>
+  VOLTUR_DEVICE void store(Body body) const {
+    const PatchLayout layout = afresh();
+    const uint32_t pairs = unhoisted(pairs_);
+    if (pairs == kUnpaired) {
+      body([&](const Patch& patch, const auto& tile, uint32_t warp_column, int first_column) {
 #pragma unroll
-    for (int s = 0; s < 8; ++s) {
-      const uint32_t index = unhoisted(index_[s]);
-      shared_store(tile.at(index / 16, warp_column + index % 16, 0, first_column),
-                   from_float<T>(patch.slot[s]));
+        for (int s = 0; s < 8; ++s) {
+          shared_store(tile.at(layout.row(s), warp_column + layout.column(s), 0, first_column),
+                       from_float<T>(patch.slot[s]));
+        }
+      });
+      return;
     }
+    body([&](const Patch& patch, const auto& tile, uint32_t warp_column, int first_column) {
+      uint32_t words[4];
+#pragma unroll
+      for (int p = 0; p < 4; ++p) words[p] = pack<T>(patch.slot[2 * p], patch.slot[2 * p + 1]);
+      layout.reorder(words);
+#pragma unroll
+      for (int p = 0; p < 4; ++p) {
+        const uint32_t first = pairs >> 8 * p & 255;
+        shared_store(tile.at(first / 16, warp_column + first % 16, 0, first_column), words[p]);
+      }
+    });
   }
 
  private:
-  uint32_t index_[8];
+  static constexpr uint32_t kUnpaired = ~0u;
+
+  VOLTUR_DEVICE uint32_t index(int slot) const { return slots_[slot / 4] >> slot % 4 * 8 & 255; }
+
+  // On a V100, the same slot of all lanes lies in a quarter of the banks, whatever the pitch. So
+  // each quarter of the lanes stores its pairs in an order of its own.
+  VOLTUR_DEVICE void reorder(uint32_t (&pairs)[4]) const {
+    const auto swap_if = [&](bool condition, int a, int b) {
+      const uint32_t first = pairs[a];
+      pairs[a] = condition ? pairs[b] : first;
+      pairs[b] = condition ? first : pairs[b];
+    };
+    swap_if(row(0) & 8, 0, 1);
+    swap_if(row(0) & 8, 2, 3);
+    swap_if(column(0) & 8, 0, 2);
+    swap_if(column(0) & 8, 1, 3);
+  }
+
+  // If every two slots are the halves of one word of a row, the index of each pair.
+  VOLTUR_DEVICE uint32_t find_pairs() const {
+    uint32_t firsts[4];
+    bool paired = true;
+#pragma unroll
+    for (int p = 0; p < 4; ++p) {
+      firsts[p] = index(2 * p);
+      paired &= firsts[p] % 2 == 0 && index(2 * p + 1) == firsts[p] + 1;
+    }
+    reorder(firsts);
+    return paired ? firsts[0] | firsts[1] << 8 | firsts[2] << 16 | firsts[3] << 24 : kUnpaired;
+  }
+
+  uint32_t slots_[2] = {};  // the index of each, a byte apiece
+  uint32_t pairs_;
 };
 
 using PatchOperand = WmmaOperand;

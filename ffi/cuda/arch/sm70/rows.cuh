@@ -44,6 +44,10 @@ struct Operand {
 VOLTUR_DEVICE float row_max(float value) { return fmaxf(value, shuffle_xor(value, 2)); }
 VOLTUR_DEVICE float row_sum(float value) { return value + shuffle_xor(value, 2); }
 
+// What load_operand() reads without bank conflicts.
+template <class T, int kRows, int kDepth>
+using OperandTile = SwizzledTile<T, kRows, kDepth, true>;
+
 template <int kRows, int kDepth, class Tile>
 VOLTUR_DEVICE Operand<kRows, kDepth> load_operand(const Tile& tile, int first_column = 0) {
   const uint32_t lane = lane_for<Tile>();
