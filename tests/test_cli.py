@@ -6,6 +6,8 @@ import pytest
 from voltur import _plan
 from voltur._tools import alphafold_workloads, bench, check, cli, demo, oracle, timing, workloads
 
+from tools import growth
+
 
 def test_demo_without_a_gpu_says_so(pretend, capsys):
     pretend()
@@ -74,6 +76,16 @@ def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, cap
         assert ours["speedup"]["XLA"] == pytest.approx(row["peer_ms"]["XLA"] / ours["ms"])
     assert output == bench.render(report) + "\n"
     assert "3/8 gated" in progress
+
+
+def test_growth_measures_both_sizes(host, monkeypatch):
+    monkeypatch.setattr(timing, "BATCH_SECONDS", 0)
+    series = growth.Series("", lambda n: workloads.attention(n, 1, 24, 8, backward=True), 16)
+    (seconds, megabytes), (longer, more) = growth.measure(series, host.name)
+    assert seconds > 0
+    assert longer > 0
+    assert 5 * megabytes < more < 11 * megabytes
+    assert f"| {more:.1f} " in growth.render([series], host.name)
 
 
 @pytest.mark.parametrize(("capability", "timed"), [(70, ["sm70"]), (90, [])])

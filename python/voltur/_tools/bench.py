@@ -4,7 +4,7 @@ import datetime
 import functools
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +20,11 @@ COPY_BYTES = 2**30
 MATRIX_SIZE = 8192
 
 
-def _cost(function: Callable[..., Any], args: Sequence[Any]) -> tuple[float, float, Any]:
-    """Seconds, megabytes of temporary memory, and the compiled function."""
-    compiled = jax.jit(function).lower(*args).compile()
-    memory: Any = compiled.memory_analysis()
-    seconds = timing.device_seconds(function, compiled, *args)
-    return seconds, memory.temp_size_in_bytes / 1e6, compiled
-
-
 def _fastest(peer: str, calls: Sequence[Call]) -> tuple[float, float] | None:
     costs = []
     for function, args in calls:
         try:
-            costs.append(_cost(function, args)[:2])
+            costs.append(timing.cost(function, args)[:2])
         except Exception as error:  # XLA's logits outgrow a 16 GB card, and peers fail in many ways
             print(f"\n{peer} failed: {str(error).partition(chr(10))[0]}", file=sys.stderr)
     return min(costs, default=None)
@@ -43,7 +35,7 @@ def _measure(problem: Problem, names: Sequence[str], ceilings: dict[str, float])
     ours = {}
     for name in names:
         function = functools.partial(problem.function, implementation=name)
-        seconds, megabytes, compiled = _cost(function, problem.args)
+        seconds, megabytes, compiled = timing.cost(function, problem.args)
         output = compiled(*problem.args)
         moved = sum(x.nbytes for x in jax.tree.leaves((problem.args, output)))
         ours[name] = {

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -37,6 +37,14 @@ def device_seconds(function: Callable[..., Any], compiled: Callable[..., Any], *
     # Separate parameters, so that XLA cannot see that the calls are the same.
     repeated = jax.jit(lambda sets: [function(*each) for each in sets])
     return seconds_per_call(repeated, [args] * REPEATS) / REPEATS
+
+
+def cost(function: Callable[..., Any], args: Sequence[Any]) -> tuple[float, float, Any]:
+    """Seconds, megabytes of temporary memory, and the compiled function."""
+    compiled = jax.jit(function).lower(*args).compile()
+    memory: Any = compiled.memory_analysis()
+    seconds = device_seconds(function, compiled, *args)
+    return seconds, memory.temp_size_in_bytes / 1e6, compiled
 
 
 def copy_bandwidth(size: int) -> float:
