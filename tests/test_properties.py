@@ -42,7 +42,7 @@ def maybe(random, make, chance=0.4):
 
 def size(random, least, most):
     """Half of them beside a multiple of a tile."""
-    edge = 16 * random.randint(1, most // 16) + random.randint(-1, 1)
+    edge = min(16 * random.randint(1, most // 16) + random.randint(-1, 1), most)
     return max(least, random.choice([edge, random.randint(least, most)]))
 
 
