@@ -27,6 +27,9 @@ constexpr bool has_bfloat16(Architecture architecture) {
   return architecture == Architecture::kSm80;
 }
 
+// What that power makes of a bound on the numbers; see cuda/common/rescale.cuh.
+constexpr float kHalfPeak = 0x1p15f;
+
 // Where a grid follows the GPU and each block leaves a partial sum, Python makes room for those of
 // a GPU this large. The rest are zeros.
 constexpr int kMostMultiprocessors = 192;

@@ -19,6 +19,7 @@ NB_MODULE(_plan, m) {
   m.attr("CALLING_CONVENTION") = kCallingConvention;
 #define VOLTUR_NAME(name) #name,
   m.attr("HANDLERS") = std::vector<const char*>{VOLTUR_HANDLERS(VOLTUR_NAME)};
+  m.attr("HALF_PEAK") = kHalfPeak;
   m.attr("MAX_AXIS") = kMaxAxis;
   m.attr("VERSION") = VOLTUR_VERSION;
 

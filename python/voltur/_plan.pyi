@@ -1,5 +1,6 @@
 CALLING_CONVENTION: int
 FEW_TOKENS: int
+HALF_PEAK: float
 HANDLERS: list[str]
 MAX_AXIS: int
 MAX_PANEL_DEPTH: int

@@ -7,7 +7,7 @@
 
 namespace voltur {
 
-constexpr float kHalfPeak = 0x1p15f;
+using plan::kHalfPeak;
 
 template <class T>
 VOLTUR_DEVICE float largest_finite(const Chunk& chunk, float largest) {

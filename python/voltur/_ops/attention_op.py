@@ -17,7 +17,6 @@ from voltur._loader import Library
 from voltur._ops import checks, padding, rescale
 from voltur._sharding import Axes
 
-HALF_PEAK = 2.0**15  # see ffi/cuda/common/rescale.cuh
 WEIGHT_SHIFT = 14  # the backward pass holds weights times 2^14, so that small ones survive float16
 
 
@@ -248,7 +247,7 @@ class Attention:
         peaks = [ones] * 4
         for i in range(4) if rescaled else (2, 3) if x.query.dtype == jnp.float16 else ():
             peaks[i], arrays[i] = self._rescale(library, arrays[i], lengths[i], key_heads)
-        query, key, value, upstream = (p / HALF_PEAK if rescaled else ones for p in peaks)
+        query, key, value, upstream = (p / _plan.HALF_PEAK if rescaled else ones for p in peaks)
         bound = jnp.maximum(peaks[2] * peaks[3] * value_dim, 1e-30)
         logit = self.scale * query * key
         if 1e-30 < self.scale < 1e30:
