@@ -109,6 +109,25 @@ def test_unused_slots_bad_entries_and_bad_lengths(everywhere, table, length, mea
     np.testing.assert_array_equal(everywhere.run(OP, *ramp_cache(), *indices), mean)
 
 
+@pytest.mark.parametrize(
+    ("table", "length", "mean"),
+    [
+        (np.array([4, 2**32 + 1]), np.array(19), 7.5),
+        (np.array([4, 1]), np.array(19 - 2**32), 0),
+        (np.array([4], "uint64"), np.array(2**32 + 1, "uint64"), 7.5),
+        (np.array([4, 255], "uint8"), np.array(19, "int8"), 7.5),
+    ],
+)
+def test_indices_of_other_dtypes_do_not_wrap_round(host, table, length, mean):
+    attend = host.op(OP, page_table=table[None], lengths=length[None])
+    np.testing.assert_array_equal(host.jit(attend, *ramp_cache()), mean)
+
+
+def test_traced_unsigned_lengths_do_not_wrap_round(host):
+    indices = np.array([[4]], "uint32"), np.array([2**31 + 1], "uint32")
+    np.testing.assert_array_equal(host.run(OP, *ramp_cache(), *indices), 7.5)
+
+
 @regimes
 def test_holes_in_the_table(kernels, regime):
     sample = Draw().paged_attention(*REGIMES[regime])

@@ -55,15 +55,9 @@ def _per_score(name: str, x: jax.Array, scores: tuple[int, ...]) -> jax.Array:
 def _lengths(name: str, value: Any, batch: tuple[int, ...], most: int) -> jax.Array | None:
     if value is None:
         return None
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
-        value = np.clip(value, 0, min(most, np.iinfo(value.dtype).max))  # before JAX narrows it
-    lengths = checks.array(name, value)
-    if not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise TypeError(f"{name} has dtype {lengths.dtype}; expected an integer dtype")
+    lengths = checks.indices(name, value, 0, most)
     if batch or lengths.shape != (1,):  # which jax.nn takes for unbatched arrays
         checks.shaped(name, lengths, batch)
-    if lengths.dtype != jnp.int32:
-        lengths = jnp.clip(lengths, 0, min(most, np.iinfo(lengths.dtype).max)).astype(jnp.int32)
     return lengths.reshape(*batch, 1, 1, 1)
 
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from voltur import _plan
 from voltur._ops import checks
@@ -51,17 +50,7 @@ def cache_axes(batch: str | None, heads: str | None) -> list[Axes]:
 
 
 def _indices(s: Shapes, name: str, value: Any, axes: str) -> jax.Array:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
-        value = value.clip(
-            max=min(_plan.MAX_AXIS, np.iinfo(value.dtype).max)
-        )  # before JAX narrows it
-        value = np.maximum(value.astype(np.int64), -1)
-    x = s.fitted(name, checks.array(name, value), axes)
-    if not jnp.issubdtype(x.dtype, jnp.integer):
-        raise TypeError(f"{name} has dtype {x.dtype}; expected an integer dtype")
-    if x.dtype.itemsize >= 4 and x.dtype != jnp.int32:
-        x = jnp.clip(x, max(-1, np.iinfo(x.dtype).min), _plan.MAX_AXIS)
-    return x.astype(jnp.int32)
+    return s.fitted(name, checks.indices(name, value, -1, _plan.MAX_AXIS), axes)
 
 
 def checked_pages(s: Shapes, k_pages: Any, v_pages: Any) -> tuple[jax.Array, jax.Array]:

@@ -30,6 +30,21 @@ def floating(name: str, value: Any) -> jax.Array:
     return result
 
 
+def indices(name: str, value: Any, least: int, most: int) -> jax.Array:
+    """As int32. Other integer dtypes are clipped first, so that no value wraps round."""
+
+    def clipped(x: Any) -> Any:
+        limits = jnp.iinfo(x.dtype)  # type: ignore[no-untyped-call]
+        return x.clip(max(least, limits.min), min(most, limits.max))
+
+    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
+        value = clipped(value)  # before JAX narrows it
+    result = array(name, value)
+    if not jnp.issubdtype(result.dtype, jnp.integer):
+        raise TypeError(f"{name} has dtype {result.dtype}; expected an integer dtype")
+    return result if result.dtype == jnp.int32 else jnp.asarray(clipped(result), jnp.int32)
+
+
 def like(name: str, value: Any, other_name: str, other: jax.Array) -> jax.Array:
     """An array of the other's dtype."""
     result = array(name, value)
