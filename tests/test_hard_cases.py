@@ -104,6 +104,15 @@ def test_vmap_over_each_operand_alone(host, op):
         assert_right(sample, at(actual, 1), result_of(changed(sample, **{name: others[name]})))
 
 
+@pytest.mark.parametrize("op", [op for op in CALLS if op not in ("paged_attention", "append_kv")])
+def test_the_reference_takes_float8(op):
+    sample = call(op, dtype="float8_e4m3fn")
+    actual = jax.jit(sample.call("xla"))(sample.arrays)
+    for y, expected in zip(*map(jax.tree.leaves, (actual, result_of(sample))), strict=True):
+        error = np.linalg.norm(np.asarray(y, np.float64) - expected)
+        assert error <= jnp.finfo(jnp.float8_e4m3fn).eps * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize("op", WHOLE)
 def test_scratch_memory_outside_and_inside_scan(host, op):
     first, steps, samples = varied_in_its_first_operand(op, ROWS, 4)

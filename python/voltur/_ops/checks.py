@@ -96,6 +96,11 @@ def widened(dtype: Any) -> Any:
     return jnp.float64 if dtype == jnp.float64 else jnp.float32
 
 
+def wide(x: jax.Array) -> jax.Array:
+    """Ready for a sum. JAX never promotes float8 by itself."""
+    return x.astype(widened(x.dtype))
+
+
 def epsilon(value: Any, name: str = "eps") -> float:
     eps = number(name, value)
     if eps < 0:

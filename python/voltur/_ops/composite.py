@@ -97,14 +97,15 @@ class Layers:
             y = _product(
                 self.library, wide if x.dtype == jnp.float16 else x.dtype, x, weights
             ).astype(wide)
-        return y if bias is None else y + bias
+        return y if bias is None else y + checks.wide(bias)
 
 
 def finished(y: jax.Array, x: jax.Array, mask: Any = None, residual: Any = None) -> jax.Array:
     """mask * y + residual, in x's dtype."""
     if mask is not None:
-        y = jnp.where(mask[..., None], y, 0) if mask.dtype == jnp.bool_ else y * mask[..., None]
-    return (y if residual is None else y + residual).astype(x.dtype)
+        mask = mask[..., None]
+        y = jnp.where(mask, y, 0) if mask.dtype == jnp.bool_ else y * checks.wide(mask)
+    return (y if residual is None else y + checks.wide(residual)).astype(x.dtype)
 
 
 class Composite(abc.ABC):

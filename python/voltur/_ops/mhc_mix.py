@@ -35,12 +35,11 @@ class Mix:
     outputs: int
 
     def reference(self, operands: Arrays) -> Arrays:
-        streams, extra, weights, extra_weights = operands
-        like = extra if streams is None else streams
-        wide = checks.widened(like.dtype)
+        like = jax.tree.leaves(operands)[0]
+        streams, extra, weights, extra_weights = jax.tree.map(checks.wide, operands)
         total = 0 if streams is None else (weights[..., None] * streams[..., None, :]).sum(-3)
         if extra is not None and extra_weights is None:
-            total += jnp.repeat(extra.astype(wide), self.outputs, -2)
+            total += jnp.repeat(extra, self.outputs, -2)
         elif extra is not None:
             total += extra_weights.swapaxes(-1, -2) * extra
         return (jnp.asarray(total, like.dtype),)

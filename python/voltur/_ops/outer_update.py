@@ -11,7 +11,7 @@ from voltur import _plan
 from voltur._batching import Arrays
 from voltur._ffi import call_handler
 from voltur._loader import Library
-from voltur._ops import padding, rescale
+from voltur._ops import checks, padding, rescale
 from voltur._ops.composite import Composite, Layers, finished
 from voltur._sharding import Axes
 
@@ -26,7 +26,7 @@ class OuterUpdate(Composite):
     def composed(self, layers: Layers, operands: Arrays) -> Arrays:
         x, w, bias, factors, residual = operands
         y = layers.linear(x, jax.lax.collapse(w, 1), None).reshape(len(x), *w.shape[1:])
-        return (finished(y if bias is None else y + bias, x, factors, residual),)
+        return (finished(y if bias is None else y + checks.wide(bias), x, factors, residual),)
 
     def axes(self, operands: Arrays) -> tuple[Sequence[Axes], Sequence[Axes]]:
         result = ("rows", "spans", None)

@@ -55,13 +55,13 @@ class PackedAttention:
     def _gate(self, operands: Arrays) -> jax.Array:
         """Its logits."""
         packed, _, _, bias = operands
-        logits: jax.Array = packed[:, :, GATE].astype(checks.widened(packed.dtype))
-        return logits if bias is None else logits + bias
+        logits = checks.wide(packed[:, :, GATE])
+        return logits if bias is None else logits + checks.wide(bias)
 
     def _gated(self, operands: Arrays, output: jax.Array) -> jax.Array:
         if operands[0].shape[2] == GATE:
             return output
-        return (output * jax.nn.sigmoid(self._gate(operands))).astype(output.dtype)
+        return (checks.wide(output) * jax.nn.sigmoid(self._gate(operands))).astype(output.dtype)
 
     def reference(self, operands: Arrays) -> Arrays:
         def turn(x: jax.Array) -> jax.Array:
