@@ -54,7 +54,7 @@ class AppendKv:
         like, (pages, page_size) = self._query(operands), cache.k_pages.shape[:2]
         if k is None:
             q, k, v = _split(q, cache.k_pages, cache.v_pages)
-        q, k, v = (x.astype(checks.widened(x.dtype)) for x in (q, k, v))
+        q, k, v = map(checks.wide, (q, k, v))
         positions, real = cache.positions(q.shape[1])
         if cos is not None:
             real &= positions < len(cos)

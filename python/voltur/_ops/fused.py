@@ -188,7 +188,7 @@ def trimul_epilogue_ln(
     x, norm = s.normalised(x, in_scale, in_offset)
     x_cm = s.fitted("x_cm", checks.floating("x_cm", x_cm), "inner ...")
     if x_cm.dtype != x.dtype:
-        x_cm = x_cm.astype(checks.widened(x_cm.dtype))
+        x_cm = checks.wide(x_cm)
     width = "depth" if add_input else "width"
     center = s.optional("scale", scale, "inner"), s.optional("offset", offset, "inner")
     return run_single(

@@ -30,7 +30,7 @@ class Norm:
 
     def reference(self, operands: Arrays) -> Arrays:
         x, scale, offset = operands
-        y: jax.Array = x.astype(checks.widened(x.dtype))
+        y = checks.wide(x)
         if self.center:
             y -= y.mean(axis=-1, keepdims=True)
         y *= jax.lax.rsqrt(jnp.square(y).mean(axis=-1, keepdims=True) + self.eps)
