@@ -30,6 +30,8 @@ using host::block_index;
 using host::sync_block;
 using host::thread_index;
 
+inline void sync_block_apart() { sync_block(); }
+
 inline uint32_t unhoisted(uint32_t value) { return value; }
 
 inline void sync_warp() {

@@ -58,8 +58,9 @@ VOLTUR_DEVICE uint32_t unhoisted(uint32_t value) {
   return value;
 }
 VOLTUR_DEVICE uint32_t block_index() { return blockIdx.x; }
-// Unlike __syncthreads(), this lets different warps wait at different places in the code.
 VOLTUR_DEVICE void sync_block() { asm volatile("bar.sync 0;" ::: "memory"); }
+// The same where different warps may wait at different places in the code.
+VOLTUR_DEVICE void sync_block_apart() { asm volatile("barrier.sync 0;" ::: "memory"); }
 VOLTUR_DEVICE void sync_warp() { __syncwarp(); }
 VOLTUR_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(kAllLanes, vote); }
 VOLTUR_DEVICE bool any_lane(bool vote) { return __any_sync(kAllLanes, vote); }

@@ -221,11 +221,12 @@ struct ForwardBlock {
       if (kPrefetch) {
         stage = kStageBytes - stage;
       } else {
-        sync_block();
+        sync_block_apart();
         fetch(stage);
       }
       land(stage);
-      sync_transfers();
+      finish_transfers();
+      sync_block_apart();
       key += kStep;
       // Ahead of the loop's branch, or the compiler sinks the loads towards their use.
       if (kFetchEarly) prefetch();
@@ -234,7 +235,6 @@ struct ForwardBlock {
       const auto operand = to_operand<Element>(weights);
       if (kFetchLate) prefetch();
       multiply(output, operand, value_tile(stage));
-      advance();
     };
     const auto shows = [&] { return mask.visible() != 0 && !bias.hides_all(); };
 
@@ -243,21 +243,23 @@ struct ForwardBlock {
     // its exits: at a hidden tile, at the band's edge, and where scores outgrow the softmax.
 #pragma unroll 1
     while (key < end) {
-      if (!shows() || band.misses(key)) {
-        if (kFetchLate) prefetch();
-        advance();
-        continue;
+      bool steady = false;
+      if (shows() && !band.misses(key)) {
+        TileScores weights = scores();
+        band.hide(weights, key);
+        steady = softmax.follow(weights, output);
+        accumulate(weights);
+      } else if (kFetchLate) {
+        prefetch();
       }
-      TileScores weights = scores();
-      band.hide(weights, key);
-      const bool steady = softmax.follow(weights, output);
-      accumulate(weights);
+      advance();
       if (!steady || !band.covers(key) || !shows()) continue;
 #pragma unroll 1
       do {
-        weights = scores();
+        TileScores weights = scores();
         if (!softmax.weigh(weights)) break;
         accumulate(weights);
+        advance();
       } while (shows() && band.covers_end(key));
     }
 
