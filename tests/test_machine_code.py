@@ -42,6 +42,14 @@ def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
         assert code.count(r"(LDG\.E|LDGSTS).*\.128") > 0, kernel.name
 
 
+@pytest.mark.parametrize("sm", [70, 75, 80])
+def test_tiles_leave_in_whole_chunks(sm):
+    others = "gated|linear|transition|triangle_output|single_product"
+    for kernel, code in named(sm, f"(For|Back)wardBlock|::({others})_kernel").items():
+        assert code.count(r"STG\.E\.128") > 0, kernel.name
+        assert code.count(r"STG\.E(\.SYS)?\s") == 0, kernel.name
+
+
 @pytest.mark.parametrize(("sm", "budget"), [(70, 22), (75, 14)])
 @pytest.mark.parametrize("bias_path", [0, 1])
 def test_instructions_per_exponential_in_attention(sm, budget, bias_path):

@@ -83,6 +83,10 @@ void global_store(void* address, const T& value) {
   std::memcpy(host::global_bytes(address, sizeof(T), true), &value, sizeof(T));
 }
 
+inline void global_store_if(bool wanted, void* address, const Chunk& chunk) {
+  if (wanted) global_store(address, chunk);
+}
+
 inline void prefetch_line(const void* address) { host::global_bytes(address, 1, false); }
 
 template <class T>
@@ -106,6 +110,7 @@ inline void wait_async_copies() { host::wait_copies(); }
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_rsqrt(float x) { return 1 / std::sqrt(x); }
+inline float relu(float x) { return x < 0 ? 0 : x; }
 
 inline uint32_t pack_halves(float low, float high) {
   return to_half(low).bits | uint32_t{to_half(high).bits} << 16;

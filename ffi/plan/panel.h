@@ -35,8 +35,8 @@ constexpr int staging_bytes(Architecture architecture) {
 // The threads that a multiprocessor should hold, which cap the registers. A T4 has shared memory
 // for few more than 256.
 constexpr int resident_linear_threads(Architecture architecture, bool gated) {
-  if (architecture == Architecture::kSm70) return 256;
-  return architecture == Architecture::kSm80 && !gated ? 512 : 384;
+  if (gated) return 384;
+  return architecture == Architecture::kSm70 ? 256 : 512;
 }
 
 // The same where a warp keeps two sets of sums, the second for this many bands.

@@ -95,9 +95,21 @@ VOLTUR_DEVICE T global_load(const void* address) {
   return bit_cast<T>(__ldg(static_cast<const Bits<sizeof(T)>*>(address)));
 }
 
+// Left to itself, the compiler splits such a store in four, and computes its whole address anew
+// behind a branch.
+VOLTUR_DEVICE void global_store_if(bool wanted, void* address, const Chunk& chunk) {
+  asm("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"(
+          uint32_t{wanted}),
+      "l"(address), "r"(chunk.word[0]), "r"(chunk.word[1]), "r"(chunk.word[2]), "r"(chunk.word[3]));
+}
+
 template <class T>
 VOLTUR_DEVICE void global_store(void* address, const T& value) {
-  *static_cast<Bits<sizeof(T)>*>(address) = bit_cast<Bits<sizeof(T)>>(value);
+  if constexpr (sizeof(T) == sizeof(Chunk)) {
+    global_store_if(true, address, bit_cast<Chunk>(value));
+  } else {
+    *static_cast<Bits<sizeof(T)>*>(address) = bit_cast<Bits<sizeof(T)>>(value);
+  }
 }
 
 // Starts to bring a cache line into L2.
@@ -141,6 +153,9 @@ VOLTUR_DEVICE float fast_reciprocal(float x) {
 }
 
 VOLTUR_DEVICE float fast_rsqrt(float x) { return rsqrtf(x); }
+
+// Keeps the NaN that arithmetic gives, whose sign is clear, in one instruction.
+VOLTUR_DEVICE float relu(float x) { return __int_as_float(max(__float_as_int(x), 0)); }
 
 VOLTUR_DEVICE float to_float(Half x) {
   float result;

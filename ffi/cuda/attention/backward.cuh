@@ -148,11 +148,11 @@ class BackwardBlock {
 #pragma unroll 1
     for (int column = 0; column < count; column += kStep) {
       if (!kPrefetch) fetch(stage, column);
+      bias.land(stage + kBiasOffset);
       kByKeys ? terms.land(stage + kTermOffset) : mask.land();
-      terms.move(kStep * sizeof(QueryTerms) / sizeof(float));
       first.land(step_tile(stage, 0));
       second.land(step_tile(stage, 1));
-      bias.land(stage + kBiasOffset);
+      terms.move(kStep * sizeof(QueryTerms) / sizeof(float));
       first.move(kStep, 0);
       second.move(kStep, 0);
       sync_transfers();

@@ -136,8 +136,8 @@ VOLTUR_DEVICE void store_tile(const Tile& tile, const Matrix<Half>& target, Chan
   Grid::for_each(tile,
                  [&](int pass, int, uint32_t from) { chunks[pass] = shared_load<Chunk>(from); });
   Grid::for_each(tile, [&](int pass, int row, uint32_t) {
-    const Chunk chunk = change(pass, Grid::row() + row, chunks[pass]);
-    if (share.holds(row, 0)) global_store(share.at(row, 0), chunk);
+    global_store_if(share.holds(row, 0), share.at(row, 0),
+                    change(pass, Grid::row() + row, chunks[pass]));
   });
 }
 

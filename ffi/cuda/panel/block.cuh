@@ -65,11 +65,14 @@ class PanelBlock {
       });
       const uint32_t bits = live(piece);
       sync_warp();
-      store_tile<kWarpSize>(
-          tile, target.from(row_ + row, strip * kStrip), [&](int pass, int row, Chunk chunk) {
-            if (!(bits >> row & 1)) chunk = {};
-            return has_residual() ? add_chunks<Stored>(chunk, residuals.at[pass]) : chunk;
-          });
+      const auto write = [&](auto adding) {
+        store_tile<kWarpSize>(
+            tile, target.from(row_ + row, strip * kStrip), [&](int pass, int row, Chunk chunk) {
+              if (!(bits >> row & 1)) chunk = {};
+              return adding ? add_chunks<Stored>(chunk, residuals.at[pass]) : chunk;
+            });
+      };
+      has_residual() ? write(std::true_type{}) : write(std::false_type{});
       sync_warp();
     }
   }

@@ -17,7 +17,7 @@ class LinearWarp {
     const PatchLayout layout(warp.staging(warp.warp_).base);
     warp.block_.prefetch_residual(warp.warp_);
     warp.fill_panel();
-    WeightStream<Stored, kGated> stream(warp.weights(warp.warp_));
+    WeightStream<Stored, kGated, !kGated> stream(warp.weights(warp.warp_));
     sync_block();
     const bool live = warp.has_mask_but(0);
 #pragma unroll 1

@@ -53,7 +53,8 @@ VOLTUR_DEVICE const Half* strip_weights(const PackedLayer& layer, int group, int
 }
 
 // Reads a warp's weights kAhead steps of depth before their use, from one strip on into the next.
-template <class Stored, bool kChannelMajor>
+// If kByLeaps, all strips are of one layer, and an int leads to the next: that saves registers.
+template <class Stored, bool kChannelMajor, bool kByLeaps = false>
 class WeightStream {
   static constexpr int kSteps = kSlab / kPatch, kAhead = 2;
   static_assert(kSteps % kAhead == 0);
@@ -67,9 +68,13 @@ class WeightStream {
   // sums += panel * the current strip. The stream then stands at `next`.
   template <int kBands>
   VOLTUR_DEVICE void multiply(StripSums<kBands>& sums, const Panel& panel, const Half* next) {
+    const int leap = kByLeaps ? next - slab_ - (panel.slabs - 1) * kSlabWeights : 0;
 #pragma unroll 1
     for (int slab = 0; slab < panel.slabs; ++slab) {
-      const Half* following = slab + 1 < panel.slabs ? slab_ + kSlabWeights : next;
+      const bool last = slab + 1 >= panel.slabs;
+      const Half* following = kByLeaps ? slab_ + (last ? leap : kSlabWeights)
+                              : last   ? next
+                                       : slab_ + kSlabWeights;
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
@@ -108,11 +113,15 @@ class StripTerms {
  public:
   VOLTUR_DEVICE StripTerms(const PackedLayer& layer, int group, int strip,
                            const PatchLayout& layout) {
-    const float* terms = layer.terms.data + group * layer.terms.group_stride + strip * kStrip;
+    const auto channel = [&](int s) -> int {
+      return kChannelMajor ? layout.row(s) : layout.column(s);
+    };
+    const float* first =
+        layer.terms.data + group * layer.terms.group_stride + strip * kStrip + channel(0);
 #pragma unroll
     for (int n = 0; n < kStripPatches * 8; ++n) {
       const int c = n / 8, s = n % 8;
-      const float* bias = terms + (kChannelMajor ? layout.row(s) : layout.column(s)) + c * kPatch;
+      const float* bias = first + (channel(s) - channel(0) + c * kPatch);
       bias_[c][s] = global_load<float>(bias);
       unit_[c][s] = kIsRescaled<Stored> ? global_load<float>(bias + layer.strips * kStrip) : 1;
     }

@@ -27,7 +27,7 @@ VOLTUR_DEVICE void put_hidden(StripSums<1>& sums, const StripTerms<Stored>& term
     });
     land(std::integral_constant<int, 1>{});
   } else {
-    terms.apply(sums, [](float x) { return x < 0 ? 0 : x; });
+    terms.apply(sums, [](float x) { return relu(x); });
     land(std::integral_constant<int, kStripPatches>{});
   }
   sync_block();
