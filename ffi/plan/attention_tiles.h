@@ -83,6 +83,11 @@ constexpr void tune_forward(Architecture architecture, AttentionTiles& tiles) {
   if (is_narrow(tiles.head_dim)) {
     tiles.resident_blocks = volta && tiles.head_dim == 32 ? 2 : 3;
     if (tiles.bias == BiasPath::kAligned) tiles.row_warps = tiles.batch_rows = 2;
+    // A fourth block hides more latency than it costs to read the queries again at each step.
+    if (ampere && tiles.head_dim == 32 && !general) {
+      tiles.resident_blocks = 4;
+      tiles.in_registers = 0;
+    }
   }
   tiles.fetches_late = volta && tiles.head_dim >= 64;
   if (tiles.head_dim <= 64) return;
