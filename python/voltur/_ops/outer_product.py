@@ -15,7 +15,8 @@ from voltur._ops.panel import Linear
 from voltur._ops.shapes import Shapes
 
 FEW_ROWS = 32  # up to here, the outer product mean costs less with its weights applied first
-OUTER_BYTES = 2**28  # of the outer products that are held at once
+# Of the outer products that are held at once. AlphaFold2's then need no loop up to 400 residues.
+OUTER_BYTES = 320 * 2**20
 
 
 def opm_projection(
