@@ -99,7 +99,8 @@ class Evoformer:
         """A call of the block, and its program's text."""
         args = self.arguments(dtype)
         lowered = jax.jit(self.function(dtype, **options)).lower(*args)
-        compiled = lowered.compile()
+        # float32 is only the yardstick of errors, and tuning its products takes long.
+        compiled = lowered.compile({"xla_gpu_autotune_level": 0} if dtype == "float32" else None)
         return lambda: compiled(*args), lowered.as_text()
 
     def error(self, actual: Any, expected: Any, track: str = "pair") -> float:
