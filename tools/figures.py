@@ -8,8 +8,9 @@ from typing import Any
 from voltur._tools import terminal
 
 DOCS = Path(__file__).parent.parent / "docs"
-# A table follows a comment with the start of its workloads' names, and optionally ", copy".
-TABLE = re.compile(r"(<!-- bench: (?P<start>.*?)(?P<copy>, copy)? -->\n)(?:\|.*\n)*")
+# A table follows a comment with the start of its workloads' names, and optionally ", copy" for
+# shares of the bandwidth beside the times, or ", memory" for megabytes in their place.
+TABLE = re.compile(r"(<!-- bench: (?P<start>.*?)(?:, (?P<kind>copy|memory))? -->\n)(?:\|.*\n)*")
 CHARTED = {
     "attention 384x4x384x32": "Pair attention",
     "triangle attention 384x128": "Triangle attention",
@@ -26,24 +27,26 @@ CHARTED = {
 }
 
 
-def _table(results: dict[str, Any], start: str, with_copy: bool) -> str:
+def _table(results: dict[str, Any], start: str, kind: str | None) -> str:
     chosen = {name: row for name, row in results.items() if re.match(start, name)}
     if not chosen:
         raise ValueError(f"bench.json has no workload that starts with {start!r}")
     libraries = list(dict.fromkeys(name for row in chosen.values() for name in row["voltur"]))
     peers = sorted({name for row in chosen.values() for name in row["peer_ms"]}, key=str.lower)
 
+    unit, digits = ("temporary_mb", 0) if kind == "memory" else ("ms", 3)
+
     def ours(figures: dict[str, float] | None) -> str:
         if figures is None:
             return "-"
-        share = f" ({figures['share_of_copy_bandwidth']:.0%})" if with_copy else ""
-        return f"{figures['ms']:.3f}{share}"
+        share = f" ({figures['share_of_copy_bandwidth']:.0%})" if kind == "copy" else ""
+        return f"{figures[unit]:.{digits}f}{share}"
 
     rows = [
         [
             name,
             *(ours(row["voltur"].get(library)) for library in libraries),
-            *(f"{ms:.3f}" if (ms := row["peer_ms"].get(peer)) else "-" for peer in peers),
+            *(f"{x:.{digits}f}" if (x := row[f"peer_{unit}"].get(peer)) else "-" for peer in peers),
         ]
         for name, row in chosen.items()
     ]
@@ -51,7 +54,7 @@ def _table(results: dict[str, Any], start: str, with_copy: bool) -> str:
 
 
 def with_tables(page: str, report: dict[str, Any]) -> str:
-    return TABLE.sub(lambda m: m[1] + _table(report["results"], m["start"], bool(m["copy"])), page)
+    return TABLE.sub(lambda m: m[1] + _table(report["results"], m["start"], m["kind"]), page)
 
 
 def draw_chart(report: dict[str, Any], path: Path) -> None:
