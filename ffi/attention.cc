@@ -16,8 +16,8 @@ constexpr size_t kCommonOperands = 11;
 // padded to a multiple of 8.
 struct Common {
   Common(const Call& call, const Buffer& result, Dtype dtype)
-      : query(slot_or_whole(call, 0, "query", kHalfDtypes, 0)),
-        key(slot_or_whole(call, 1, "key", kHalfDtypes, 1).required()),
+      : query(slot_or_whole(call, 0, "query", kFloatDtypes, 0)),
+        key(slot_or_whole(call, 1, "key", kFloatDtypes, 1).required()),
         amaxes(call.operand(8, "key amaxes", kRank, {Dtype::kInt32})),
         layout(call, result, query) {
     const Buffer value = slot_or_whole(call, 2, "value", {key.dtype()}, 2).required();
@@ -69,8 +69,10 @@ struct Common {
 
     problem.is_capped = args.soft_cap != 0;
     problem.is_bfloat16 = dtype == Dtype::kBFloat16;
+    problem.is_float32 = dtype == Dtype::kFloat32;
     problem.has_bias = bias.present();
-    problem.bias_is_aligned = bias.dtype() == dtype && bias.size(3) == args.queries && chunked_bias;
+    problem.bias_is_aligned = bias.dtype() == dtype && !problem.is_float32 &&
+                              bias.size(3) == args.queries && chunked_bias;
     problem.bias_varies_by_batch = bias.size(1) > 1;
   }
 
@@ -143,7 +145,7 @@ BackwardArguments backward_arguments(const Call& call, const Common& common) {
 // query.
 void attention(const Call& call) {
   call.expect_counts(kCommonOperands + 3, 2);
-  const Buffer output = call.result(0, "output", kRank, kHalfDtypes);
+  const Buffer output = call.result(0, "output", kRank, kFloatDtypes);
   Common common(call, output, output.dtype());
   const plan::AttentionPlan plan = common.plan_for(Pass::kForward);
   const Layout& layout = common.layout;
@@ -168,9 +170,9 @@ void attention(const Call& call) {
 void attention_backward(const Call& call) {
   const bool bwd_dkv = call.flag("bwd_dkv");
   call.expect_counts(kCommonOperands + 2, 2);
-  const Buffer gradient = call.result(0, "gradient", kRank, kHalfDtypes);
+  const Buffer gradient = call.result(0, "gradient", kRank, kFloatDtypes);
   const Buffer last = call.result(bwd_dkv, "gradient", kRank,
-                                  gradient.present() ? Dtypes{gradient.dtype()} : kHalfDtypes);
+                                  gradient.present() ? Dtypes{gradient.dtype()} : kFloatDtypes);
   const Buffer& some = gradient.present() ? gradient : last;
   Common common(call, some, some.required().dtype());
   const plan::AttentionPlan plan = common.plan_for(bwd_dkv ? Pass::kBwdDkv : Pass::kBwdDq);
@@ -195,8 +197,10 @@ void attention_bias_gradient(const Call& call) {
   const Buffer sums = call.result(0, "gradient", kRank + 1, kFloatDtypes);
   const Buffer bias = call.operand(3, "bias", kRank, kFloatDtypes).required();
   const bool rescaled = call.operands[8].data != nullptr;
-  const Dtype dtype = rescaled ? Dtype::kBFloat16
-                               : slot_or_whole(call, 0, "query", kHalfDtypes, 0).required().dtype();
+  // Once they are rescaled, bfloat16 and float32 are alike.
+  const Dtype dtype = rescaled
+                          ? Dtype::kFloat32
+                          : slot_or_whole(call, 0, "query", kFloatDtypes, 0).required().dtype();
   const Common common(call, sums, dtype);
   common.expect_dtypes(true, true);
   sums.expect({{sums.size(0)},

@@ -47,11 +47,13 @@ struct Rows {
 
 }  // namespace
 
-// Further operands: bfloat16 keys and values. Results: their amaxes, and both in float16.
+// Further operands: bfloat16 or float32 keys and values. Results: their amaxes, and both in
+// float16.
 void attention_prepare_keys(const Call& call) {
   call.expect_counts(3, 3);
-  const Buffer key = slot_or_whole(call, 1, "key", {Dtype::kBFloat16}, 1);
-  const Buffer value = slot_or_whole(call, 2, "value", {Dtype::kBFloat16}, 2);
+  const Buffer key =
+      slot_or_whole(call, 1, "key", {Dtype::kBFloat16, Dtype::kFloat32}, 1).required();
+  const Buffer value = slot_or_whole(call, 2, "value", {key.dtype()}, 2);
   const Buffer amaxes = call.result(0, "amaxes", kRank, {Dtype::kInt32});
   const Rows rows(call, amaxes, key, value, true);
   const auto fp16 = [&](size_t index, const char* name) {
@@ -61,16 +63,16 @@ void attention_prepare_keys(const Call& call) {
       rows.launch,
       {rows.args, rows.like_first<const Half>(key), rows.like_second<const Half>(value),
        rows.like_first<Half>(fp16(1, "key")), rows.like_second<Half>(fp16(2, "value")),
-       rows.layout.amaxes<uint32_t>(amaxes, rows.heads, rows.args.rows)},
+       rows.layout.amaxes<uint32_t>(amaxes, rows.heads, rows.args.rows), key.dtype()},
       call.stream);
 }
 
 // Further operands: the query, the cotangent, the output, optionally what meets the output in
 // place of the cotangent, and a RowStatistics per query. Results: a QueryTerms per query and,
-// optionally for bfloat16, the query and the cotangent in float16.
+// optionally for bfloat16 and float32, the query and the cotangent in float16.
 void attention_prepare_queries(const Call& call) {
   call.expect_counts(6, 3);
-  const Buffer query = slot_or_whole(call, 1, "query", kHalfDtypes, 0).required();
+  const Buffer query = slot_or_whole(call, 1, "query", kFloatDtypes, 0).required();
   const auto like_output = [&](size_t index, const char* name) {
     return call.operand(index, name, kRank, {query.dtype()});
   };
@@ -79,8 +81,8 @@ void attention_prepare_queries(const Call& call) {
   const Buffer fp16_query = call.result(1, "query", kRank, {Dtype::kFloat16});
   const Buffer fp16_cotangent = call.result(2, "cotangent", kRank, {Dtype::kFloat16});
   const bool converts = fp16_query.present();
-  require(fp16_cotangent.present() == converts && (!converts || query.dtype() == Dtype::kBFloat16),
-          "only bfloat16 is converted, and then both arrays");
+  require(fp16_cotangent.present() == converts && (!converts || query.dtype() != Dtype::kFloat16),
+          "float16 is not converted, and otherwise both arrays are or neither");
   const Rows rows(call, terms, query, cotangent, converts);
   const Buffer statistics = call.operand(5, "statistics", kRank, {Dtype::kFloat32}).required();
   launch_prepare_queries(

@@ -97,30 +97,4 @@ void gated_dual_proj_backward(const Call& call) {
                         call.stream);
 }
 
-// x^T g, from bfloat16 x [group, rows, depth] and g [group, rows, channels], whose widths are
-// multiples of 8. The result is float32 partial sums [group, their number, depth, channels].
-void weight_gradient(const Call& call) {
-  call.expect_counts(2, 1);
-  const Buffer x = call.operand(0, "x", 3, {Dtype::kBFloat16}).required();
-  const Buffer g = call.operand(1, "g", 3, {Dtype::kBFloat16}).required();
-  const Buffer sums = call.result(0, "sums", 4, {Dtype::kFloat32}).required();
-  const int64_t groups = sums.size(0), parts = sums.size(1), rows = x.size(1);
-  const int64_t depth = plan::stored_channels(x.size(2)),
-                channels = plan::stored_channels(g.size(2));
-  const int row_blocks = plan::weight_gradient_row_blocks(
-      kLibraryArchitecture, multiprocessor_count(), groups, rows, depth, channels);
-  require(parts >= row_blocks && parts <= rows, "the number of partial sums is wrong");
-  launch_weight_gradient(
-      plan::plan_weight_gradient(kLibraryArchitecture, groups * parts, depth, channels),
-      {{x.expect({or_one(groups), {rows}, {depth}}).grouped<const Half>(),
-        g.expect({or_one(groups), {rows}, {channels}}).grouped<const Half>()},
-       {static_cast<int>(depth), static_cast<int>(channels)},
-       static_cast<int>(groups),
-       static_cast<int>(rows),
-       row_blocks,
-       sums.expect({{groups}, {parts}, {depth}, {channels}}).data<float>(),
-       static_cast<int>(parts)},
-      call.stream);
-}
-
 }  // namespace voltur

@@ -22,7 +22,8 @@ void require(bool condition, const char* complaint) {
 }
 
 Dtype tensor_dtype(Dtype stored) {
-  return plan::has_bfloat16(kLibraryArchitecture) ? stored : Dtype::kFloat16;
+  return stored == Dtype::kBFloat16 && plan::has_bfloat16(kLibraryArchitecture) ? stored
+                                                                                : Dtype::kFloat16;
 }
 
 size_t RawBuffer::bytes() const {
@@ -93,7 +94,7 @@ const Buffer& Buffer::expect(std::initializer_list<Axis> shape) const {
 Buffer Buffer::part(size_t axis, int64_t index) const {
   if (index >= shape_[axis]) refuse(name_, "has too few parts on axis " + std::to_string(axis));
   Buffer result = *this;
-  result.data_ = data<Half>() + index * strides_[axis];
+  result.data_ = data<char>() + index * strides_[axis] * element_bytes();
   result.shape_.erase(result.shape_.begin() + axis);
   result.strides_.erase(result.strides_.begin() + axis);
   return result;

@@ -65,7 +65,7 @@ class Buffer {
   }
   Grouped<AnyArray> grouped_any() const { return {{data_, dtype_}, stride(0)}; }
 
-  // Of a 16-bit buffer, the part at one index of an axis, which it then lacks.
+  // Of a buffer of floats, the part at one index of an axis, which it then lacks.
   Buffer part(size_t axis, int64_t index) const;
 
  private:

@@ -52,10 +52,7 @@ struct Common {
   }
 
   PackedLayer layer(size_t index, int64_t n_tiles, int64_t depth) const {
-    return layer(index, n_tiles, depth, tensor_dtype(x.dtype()) == x.dtype() ? 1 : 2);
-  }
-
-  PackedLayer layer(size_t index, int64_t n_tiles, int64_t depth, int64_t term_rows) const {
+    const int64_t term_rows = tensor_dtype(x.dtype()) == x.dtype() ? 1 : 2;
     const int64_t k_tiles = divide_up(depth, kBlockK);
     plan::require_within("a layer's size", n_tiles * kWarpN * k_tiles * kBlockK, plan::kMaxAxis);
     const Buffer packed = weights(index);
@@ -115,29 +112,6 @@ void linear(const Call& call) {
                  common.output(2, side.size(1), true), output_n_tiles,
                  static_cast<int>(side.size(1)), normalise, gated},
                 call.stream);
-}
-
-// One layer on rescaled bfloat16 of any depth, in `parts`; see DeepGemmArguments.
-void deep_gemm(const Call& call) {
-  call.expect_counts(kCommonOperands + 2, 1);
-  const Common common = with_one_output(call);
-  const ResidentAArguments& args = common.args;
-  require(tensor_dtype(args.dtype) != args.dtype, "x is not in a dtype that is rescaled");
-  require(!args.mask.data.data, "a deep product takes no mask");
-  const int parts = call.integer("parts", 1, args.depth), part_depth = args.depth / parts;
-  require(args.depth % (int64_t{parts} * plan::kChunkElements) == 0,
-          "x's parts must be whole chunks");
-  const int64_t part_sections = divide_up(part_depth, plan::kSection);
-  const int64_t sections = parts * part_sections, n_tiles = divide_up(args.width, kWarpN);
-  const int64_t channel_blocks = divide_up(n_tiles, plan::kDeepWarps);
-  const plan::ResidentAPlan plan =
-      plan::plan_deep_gemm(kLibraryArchitecture, common.groups, args.rows, args.width);
-  launch_deep_gemm(
-      plan.launch,
-      {common.planned(plan), common.layer(0, n_tiles, sections * plan::kSection, sections),
-       part_depth, static_cast<int>(sections), FastDivmod(part_sections),
-       FastDivmod(channel_blocks)},
-      call.stream);
 }
 
 // Two layers. The first is padded to whole turns of the block's warps.

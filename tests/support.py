@@ -136,7 +136,7 @@ class Kernels:
         actual = self.jit(program, sample.arrays, cotangent, kernels_only=kernels_only)
         for name, gradient in actual[1].items():
             assert gradient.dtype == sample.arrays[name].dtype
-        shares = shares_of_tolerance(actual, result, gradients)
+        shares = shares_of_tolerance(actual, result, gradients, sample.tolerances)
         assert all(share <= 1 for share in shares.values()), shares
         return actual[1]
 

@@ -16,7 +16,13 @@ struct AttentionProblem {
   bool bias_varies_by_batch = false;
   bool mask_varies_by_query = false;
   bool is_bfloat16 = false;
+  bool is_float32 = false;
 };
+
+// Whether the arrays reach the tensor cores as float16 times a power of two.
+constexpr bool is_rescaled(Architecture architecture, const AttentionProblem& problem) {
+  return problem.is_float32 || (problem.is_bfloat16 && !has_bfloat16(architecture));
+}
 
 struct AttentionPlan {
   bool tiled;            // false: each row takes a few threads
@@ -40,7 +46,7 @@ constexpr bool fills_a_tile(int64_t queries, int64_t keys) {
 
 // Whether the forward kernel can multiply its output by a gate.
 constexpr bool takes_gate(const AttentionProblem& problem) {
-  return fills_a_tile(problem.queries, problem.keys) &&
+  return !problem.is_float32 && fills_a_tile(problem.queries, problem.keys) &&
          is_narrow(std::max(problem.key_dim, problem.value_dim));
 }
 
@@ -57,7 +63,7 @@ inline void check_limits(const AttentionProblem& problem) {
 inline AttentionTiles choose_tiles(Architecture architecture, Pass pass,
                                    const AttentionProblem& problem, int head_dim) {
   const AttentionTable table = card_tiles(architecture).attention;
-  const bool rescaled = problem.is_bfloat16 && !has_bfloat16(architecture);
+  const bool rescaled = is_rescaled(architecture, problem);
   const int fast = table.find(pass, head_dim, problem.has_bias ? kAligned : kNone);
   if (fast >= 0 && !problem.mask_varies_by_query && !problem.is_capped) {
     const AttentionTiles tiles = table.tiles(fast, rescaled);

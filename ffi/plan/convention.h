@@ -4,7 +4,7 @@ namespace voltur::plan {
 
 // Part of every FFI target's name. Raise it when a handler's operands, attributes or results
 // change: JAX's compilation cache knows a target by its name alone.
-constexpr int kCallingConvention = 4;
+constexpr int kCallingConvention = 5;
 
 }  // namespace voltur::plan
 
@@ -14,7 +14,7 @@ constexpr int kCallingConvention = 4;
   X(attention) X(attention_backward) X(attention_bias_gradient) \
   X(attention_prepare_keys) X(attention_prepare_queries) \
   X(gated_dual_proj) X(gated_dual_proj_backward) X(outer_update) X(morpho_projection) \
-  X(weight_gradient) X(deep_gemm) \
+  X(matmul_scale) X(matmul_restore) X(matmul_mend) X(matmul_shallow) X(matmul_streaming) \
   X(mhc_mix) X(mhc_mix_backward) X(mhc_gates) X(mhc_gates_backward) \
   X(mhc_projection) X(mhc_projection_backward) X(mhc_direct_projection) X(mhc_kept) \
   X(linear) X(transition) X(triangle_output) \

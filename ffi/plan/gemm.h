@@ -52,24 +52,4 @@ inline GemmPlan plan_single(Architecture architecture, int64_t groups, int64_t r
   return plan_gemm(card_tiles(architecture).single, 1, groups, rows, depth, channels);
 }
 
-// How many blocks take turns at the rows of one square: as many as the GPU runs at once.
-inline int weight_gradient_row_blocks(Architecture architecture, int multiprocessors,
-                                      int64_t groups, int64_t rows, int64_t depth,
-                                      int64_t channels) {
-  require_within("the number of rows", rows, kMaxAxis);
-  require_within("the input width", depth, kMaxAxis);
-  require_within("the output width", channels, kMaxAxis);
-  const WeightGradientTiles tiles = card_tiles(architecture).weight_gradient;
-  const int64_t squares = divide_up(depth, tiles.side) * divide_up(channels, tiles.side);
-  return std::clamp<int64_t>(std::min(multiprocessors, kMostMultiprocessors) / squares / groups, 1,
-                             divide_up(rows, tiles.rows));
-}
-
-inline Launch plan_weight_gradient(Architecture architecture, int64_t partial_sums, int64_t depth,
-                                   int64_t channels) {
-  const WeightGradientTiles tiles = card_tiles(architecture).weight_gradient;
-  return checked({partial_sums * divide_up(depth, tiles.side) * divide_up(channels, tiles.side),
-                  tiles.threads(), tiles.shared_bytes()});
-}
-
 }  // namespace voltur::plan

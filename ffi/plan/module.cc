@@ -7,6 +7,7 @@
 
 #include "plan/bias_gradient.h"
 #include "plan/convention.h"
+#include "plan/matmul.h"
 #include "plan/mhc.h"
 #include "plan/norm.h"
 #include "plan/paged.h"
@@ -41,17 +42,17 @@ NB_MODULE(_plan, m) {
 
   nb::class_<AttentionProblem>(m, "Attention")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, float,
-                    bool, bool, bool, bool, bool, bool>(),
+                    bool, bool, bool, bool, bool, bool, bool>(),
            "groups"_a, "batch"_a, "heads"_a, "key_heads"_a, "queries"_a, "keys"_a, "key_dim"_a,
            "value_dim"_a, "scale"_a = 1.0f, "is_capped"_a = false, "has_bias"_a = false,
            "bias_is_aligned"_a = false, "bias_varies_by_batch"_a = false,
-           "mask_varies_by_query"_a = false, "is_bfloat16"_a = false)
+           "mask_varies_by_query"_a = false, "is_bfloat16"_a = false, "is_float32"_a = false)
       .def("launches",
            [](const AttentionProblem& problem, int sm, bool backward) {
              const auto launch = [&](Pass pass) {
                return plan_attention(Architecture{sm}, pass, problem).launch;
              };
-             const bool converts = problem.is_bfloat16 && !has_bfloat16(Architecture{sm});
+             const bool converts = is_rescaled(Architecture{sm}, problem);
              const auto prepare = [&](int64_t heads, int64_t rows) {
                plan_prepare(problem.groups * problem.batch * heads, rows, kChunkElements, converts);
              };
@@ -90,17 +91,13 @@ NB_MODULE(_plan, m) {
   m.def("gated_partial_sums", [=](int sm, int64_t rows, int64_t depth, int64_t channels) {
     return gated(sm, rows, depth, channels, true).row_blocks;
   });
-  m.def("weight_gradient_partial_sums", [](int sm, int64_t rows, int64_t depth, int64_t channels) {
-    return weight_gradient_row_blocks(Architecture{sm}, kMostMultiprocessors, 1, rows, depth,
-                                      channels);
-  });
   m.def("single_span", [](int sm) { return card_tiles(Architecture{sm}).single.channels(); });
   m.def("single", [](int sm, int64_t rows, int64_t depth, int64_t channels) {
     return plan_single(Architecture{sm}, 1, rows, depth, channels).launch;
   });
 
   m.attr("BLOCK_K") = kBlockK;
-  m.attr("SECTION") = kSection;
+  m.attr("WARP_M") = kWarpM;
   m.attr("WARP_N") = kWarpN;
   m.attr("MAX_RESIDENT_K") = kMaxResidentK;
   m.attr("MAX_SIDE_CHANNELS") = kMaxSideChannels;
@@ -119,6 +116,21 @@ NB_MODULE(_plan, m) {
   m.def("triangle_output", [](int sm, int64_t rows, int64_t product, int64_t depth, int64_t width) {
     return plan_triangle_output(Architecture{sm}, 1, rows, product, depth, width);
   });
+
+  nb::class_<StreamingPlan>(m, "Streaming")
+      .def_prop_ro("rows", [](const StreamingPlan& plan) { return plan.tiles.rows(); })
+      .def_prop_ro("columns", [](const StreamingPlan& plan) { return plan.tiles.columns(); })
+      .def_ro("splits", &StreamingPlan::splits)
+      .def_ro("steps", &StreamingPlan::split_k_tiles)
+      .def_ro("launch", &StreamingPlan::launch);
+  nb::class_<MatmulProblem>(m, "Matmul")
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t>())
+      .def("shallow", [](const MatmulProblem& problem,
+                         int sm) { return plan_shallow(Architecture{sm}, problem).launch; })
+      .def("streaming", [](const MatmulProblem& problem, int sm, int multiprocessors) {
+        return plan_streaming(Architecture{sm}, problem,
+                              streaming_splits(Architecture{sm}, multiprocessors, problem));
+      });
 
   m.attr("MAX_STREAMS") = kMaxStreams;
   m.attr("MAX_SINKHORN_REPEAT") = kMaxSinkhornRepeat;

@@ -61,17 +61,6 @@ inline ResidentAPlan plan_linear(Architecture architecture, int64_t groups, int6
       k_tiles * a_tile_bytes(architecture) + warps * staging_bytes(architecture) + kWarpM * 8);
 }
 
-// A deep GEMM takes this much depth at a time, and each of a block's warps keeps one N tile.
-constexpr int kSection = 2 * kBlockK, kDeepWarps = 4;
-
-// Shared memory: a section of the rows, each warp's staging tile, and a float for each row.
-inline ResidentAPlan plan_deep_gemm(Architecture architecture, int64_t groups, int64_t rows,
-                                    int64_t width) {
-  return resident_a_plan(groups * divide_up(width, kDeepWarps * kWarpN), rows, 1, kDeepWarps,
-                         kSection / kBlockK * a_tile_bytes(architecture) +
-                             kDeepWarps * staging_bytes(architecture) + kWarpM * 4);
-}
-
 // Each warp keeps an N tile of the result in all M tiles. Shared memory: the resident A, and as
 // much of the hidden layer as the warps make in one turn, where they stage their results too.
 inline ResidentAPlan plan_transition(Architecture architecture, int64_t groups, int64_t rows,

@@ -5,6 +5,7 @@ from voltur._ops.alphafold.modules import transition, triangle_attention, triang
 from voltur._ops.attention.dot_product import dot_product_attention
 from voltur._ops.attention.morpho import morpho_attention
 from voltur._ops.gemm.gated import gated_dual_proj
+from voltur._ops.matmul.dot_general import dot_general
 from voltur._ops.norm import layer_norm, rms_norm
 from voltur._ops.paged.append_kv import append_kv
 from voltur._ops.paged.attention import paged_attention
@@ -22,6 +23,7 @@ __all__ = [
     "colabdesign",
     "colabfold",
     "compute_capability",
+    "dot_general",
     "dot_product_attention",
     "gated_dual_proj",
     "layer_norm",

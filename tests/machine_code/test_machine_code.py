@@ -34,7 +34,7 @@ def test_no_kernel_spills(sm, code):
 @pytest.mark.parametrize(("sm", "shape"), [(70, "884"), (75, "1688"), (80, "16816")])
 def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
     products = "attention_(fwd|bwd_.*)|paged_(prefill|decode)|gated.*|linear|transition"
-    products += "|triangle_output|single_gemm|deep_gemm|weight_gradient"
+    products += "|triangle_output|single_gemm|matmul_(shallow|streaming)"
     for kernel, code in named(sm, f"::({products}|(mhc|kept)_projection)_kernel").items():
         assert code.count(rf"HMMA\.{shape}\.F32") > 0, kernel.name
         assert code.count(r"HMMA\.\d+\.F16") == 0, kernel.name
@@ -78,6 +78,8 @@ def test_every_plan_fits_its_card(sm, limit):
         launches.append(_plan.linear(sm, 99, depth, 32, gated).launch)
         launches += [_plan.transition(sm, 99, depth, width, gated).launch for width in (64, 256)]
     launches += [_plan.triangle_output(sm, 99, 128, 128, 128).launch, _plan.single(sm, 9, 9, 128)]
+    launches += [_plan.Matmul(1, 99, depth, 99).shallow(sm) for depth in (64, 256)]
+    launches += [_plan.Matmul(1, rows, 999, 99).streaming(sm, 40).launch for rows in (1, 99)]
     assert 0 < max(launch.shared_bytes for launch in launches) <= limit
 
 

@@ -190,6 +190,9 @@ ABSENT = np.zeros(0, "float32")
 
 def every_operand(op, rng):
     """A bfloat16 call that leaves out none."""
+    if " " in op:
+        route, dtype = op.split()
+        return Draw(dtype).matmul(route, 9, 24, 16)
     if op not in OPS:
         sizes = {
             "opm_update": (9, 16, 2, 128),
@@ -240,7 +243,11 @@ HANDLERS = {
     "dot_product_attention": "attention attention_backward attention_bias_gradient "
     "attention_prepare_keys attention_prepare_queries",
     "layer_norm": "norm norm_backward",
-    "gated_dual_proj": "gated_dual_proj gated_dual_proj_backward deep_gemm weight_gradient",
+    "gated_dual_proj": "gated_dual_proj gated_dual_proj_backward",
+    "scaled bfloat16": "matmul_scale matmul_restore",
+    "scaled float32": "matmul_mend",
+    "shallow bfloat16": "matmul_shallow",
+    "streaming float32": "matmul_streaming",
     "transition": "transition",
     "output_projection": "linear",
     "ln_gated_dual_proj": "linear",

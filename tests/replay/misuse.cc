@@ -210,8 +210,9 @@ int main() {
     spoil_call(call);
     slice_call(call);
   }
-  if (plan::has_bfloat16(kLibraryArchitecture)) {  // these only convert it to float16
-    reached.insert({"attention_prepare_keys", "deep_gemm", "weight_gradient"});
+  if (plan::has_bfloat16(kLibraryArchitecture)) {  // its matmuls stay with XLA
+    reached.insert(
+        {"matmul_scale", "matmul_restore", "matmul_mend", "matmul_shallow", "matmul_streaming"});
   }
   for (const auto& [name, _] : kHandlers) {
     if (reached.count(name) > 0) continue;

@@ -45,9 +45,15 @@ def tiny():
     attention = (*qkv, brain.normal(2, 13, 13), brain.mask(2, 1, 1, 13))
     options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
     gated = (brain.normal(5, 16), *brain.layer(16, 24), *brain.layer(16, 24), brain.mask(5))
+    tf32 = {"precision": "tensorfloat32"}
     return [
         Sample("dot_product_attention", attention, options | {"sinks": brain.floats(2)}),
         Sample("dot_product_attention", tuple(half.normal(3, 2, 3, 2, 8))),
+        Sample("dot_product_attention", tuple(half.floats(3, 1, 13, 1, 8)), tf32),
+        brain.matmul("scaled", 5, 12, 9),
+        brain.matmul("shallow", 5, 12, 9),
+        Draw("float32").matmul("scaled", 5, 12, 9),
+        Draw("float32").matmul("streaming", 5, 12, 9),
         Sample("layer_norm", (half.normal(3, 16), *half.norm(16))),
         Sample("gated_dual_proj", gated),
         half.packed_attention(3, 13, 8, column=True),

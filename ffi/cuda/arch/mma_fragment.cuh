@@ -28,6 +28,9 @@ class FragmentLayout {
     return copy;
   }
 
+  // The fragment with the slots that mma.sync gives each lane, as it has here already.
+  VOLTUR_DEVICE Fragment in_mma_order(const Fragment& fragment, uint32_t) const { return fragment; }
+
   // Calls body(put). put(fragment, tile, warp_column, first_column) rounds a fragment into the
   // first 16 rows of a tile.
   template <class T, class Body>

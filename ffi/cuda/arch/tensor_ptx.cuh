@@ -137,10 +137,10 @@ VOLTUR_DEVICE void wmma_multiply(float (&c)[8], const WmmaOperand& left, const W
         "+f"(c[7])                                                                              \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(a[4]), "r"(a[5]), "r"(a[6]), "r"(a[7]), \
         "r"(b[0]), "r"(b[1]), "r"(b[2]), "r"(b[3]), "r"(b[4]), "r"(b[5]), "r"(b[6]), "r"(b[7]))
-  static_assert(!kRowMajor || kRightRowMajor);
-  if constexpr (kRowMajor) VOLTUR_WMMA("row.row");
+  if constexpr (kRowMajor && kRightRowMajor) VOLTUR_WMMA("row.row");
+  if constexpr (kRowMajor && !kRightRowMajor) VOLTUR_WMMA("row.col");
   if constexpr (!kRowMajor && kRightRowMajor) VOLTUR_WMMA("col.row");
-  if constexpr (!kRightRowMajor) VOLTUR_WMMA("col.col");
+  if constexpr (!kRowMajor && !kRightRowMajor) VOLTUR_WMMA("col.col");
 #undef VOLTUR_WMMA
 }
 

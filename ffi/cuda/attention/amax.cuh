@@ -1,4 +1,4 @@
-// The amaxes of rescaled bfloat16 rows, as the attention kernels use them.
+// The amaxes of rescaled rows, as the attention kernels use them.
 //
 // The 32 rows of a tile take one amax if their own are close, which lets the kernels fold it into
 // factors that they apply anyway. Any other tile is mixed, and costs a multiplication per score.

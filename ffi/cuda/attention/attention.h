@@ -6,7 +6,8 @@
 
 namespace voltur {
 
-// Strides count elements, and are zero along an axis that is broadcast.
+// Strides count elements, and are zero along an axis that is broadcast. An array of Half may hold
+// any of the floats.
 template <class T>
 struct Strided {
   T* data;  // null if absent
@@ -93,6 +94,7 @@ struct PrepareKeysArguments : PrepareArguments {
   Strided<const Half> key, value;
   Strided<Half> fp16_key, fp16_value;
   Strided<uint32_t> amaxes;
+  Dtype dtype;
 };
 
 struct PrepareQueriesArguments : PrepareArguments {

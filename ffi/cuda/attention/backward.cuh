@@ -348,9 +348,9 @@ class BackwardBlock {
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) scale_row(acc, i, factor(i) * kScale, is_alive(i));
       sync_warp();
-      store_accumulator<Stored>(acc, place.warp * kWarpRows * kSlice * 2,
-                                place.head.matrix(target, kBwdDkv ? args_.keys : args_.queries, dim)
-                                    .from(place.first_row, place.first_column()));
+      store_result<Config>(args_, acc, place.warp * kWarpRows * kSlice * 2,
+                           {place.head, target, kBwdDkv ? args_.keys : args_.queries, dim,
+                            place.first_row, int(place.first_column())});
     };
     write(gradient_, args_.gradient, args_.key_dim, [&](int i) {
       return scale_ * (kScalesGradients ? gradient_scales_.output_scale(i) : 1);

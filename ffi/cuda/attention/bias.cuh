@@ -74,18 +74,15 @@ class Bias<Config, BiasPath::kNone> {
   }
 };
 
-// Each warp merges the bias and a mask per query, an element at a time, into a float32 tile.
+// Each warp merges the bias and a mask per query into a float32 tile.
 template <class Config>
 class Bias<Config, BiasPath::kGeneral> {
   static constexpr plan::AttentionTiles kTiles = Config::kTiles;
   static constexpr bool kBwdDkv = kTiles.pass == Pass::kBwdDkv;
   using Tile = SwizzledTile<float, kTiles.warp_rows, kTiles.step>;
-  // Neighbouring lanes read neighbouring keys.
   static constexpr int kKeys = kBwdDkv ? Tile::kRows : Tile::kColumns;
   static constexpr int kQueries = kBwdDkv ? Tile::kColumns : Tile::kRows;
-  static constexpr int kPassQueries = kWarpSize / kKeys;
-  static constexpr int kBatch = 8;  // loads in flight
-  static_assert(kTiles.batch_rows == 1 && kQueries % (kPassQueries * kBatch) == 0);
+  static_assert(kTiles.batch_rows == 1);
 
  public:
   VOLTUR_DEVICE Bias(const AttentionArguments& args, const BiasOrigin& origin)
@@ -102,31 +99,10 @@ class Bias<Config, BiasPath::kGeneral> {
     const int column = column_;
     column_ += Tile::kColumns;
     if (absent() || column >= end_) return;
-    const uint32_t lane = unhoisted(thread_index()) % kWarpSize, lane_key = lane % kKeys;
-    const int key = std::min<int>((kBwdDkv ? row_ : column) + lane_key, args_.keys - 1);
-    bool seen = false;
-#pragma unroll 1
-    for (uint32_t first = lane / kKeys; first < kQueries; first += kPassQueries * kBatch) {
-      const int query = (kBwdDkv ? column : row_) + first;
-      uint8_t visible[kBatch];
-      float bias[kBatch] = {};
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) visible[i] = 1;
-      if (args_.mask.data != nullptr) {
-        gather<uint8_t>(args_.mask, query, key, [&](int i, uint8_t flag) { visible[i] = flag; });
-      }
-      if (args_.bias.data != nullptr) gather_bias(bias, query, key);
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t lane_query = first + i * kPassQueries;
-        const float term = visible[i] ? bias[i] : -kInfinity;
-        seen |= term != -kInfinity;
-        shared_store(
-            tile(offset).at(kBwdDkv ? lane_key : lane_query, kBwdDkv ? lane_query : lane_key),
-            term);
-      }
-    }
-    hides_all_ = !any_lane(seen);
+    const bool in_fours = args_.keys % 4 == 0 &&
+                          (args_.bias.data == nullptr || args_.bias.column) &&
+                          (args_.mask.data == nullptr || args_.mask.column);
+    hides_all_ = !any_lane(in_fours ? merge<4>(offset, column) : merge<1>(offset, column));
   }
 
   VOLTUR_DEVICE bool hides_all() const { return hides_all_; }
@@ -154,21 +130,58 @@ class Bias<Config, BiasPath::kGeneral> {
   }
   VOLTUR_DEVICE Tile tile(uint32_t offset) const { return {offset + warp_ * Tile::kBytes}; }
 
-  // Reads a key's column at kBatch queries. Those past the end repeat the last one.
-  template <class T, class Array, class Take>
-  VOLTUR_DEVICE void gather(const Array& array, int query, int key, Take take) const {
-    const T* column = static_cast<const T*>(array.data) + head_.offset(array, 0, key);
+  // A lane reads kRun neighbouring keys at a time. Gives whether it has seen a visible one.
+  template <int kRun>
+  VOLTUR_DEVICE bool merge(uint32_t offset, int column) const {
+    constexpr int kKeyLanes = kKeys / kRun, kPassQueries = kWarpSize / kKeyLanes;
+    // Loads in flight. The backward pass has few registers to spare.
+    constexpr int kBatch = std::min(kQueries / kPassQueries, kTiles.forward() ? 8 : 8 / kRun);
+    const uint32_t lane = unhoisted(thread_index()) % kWarpSize, lane_key = lane % kKeyLanes * kRun;
+    const int key = std::min<int>((kBwdDkv ? row_ : column) + lane_key, args_.keys - kRun);
+    bool seen = false;
+#pragma unroll 1
+    for (uint32_t first = lane / kKeyLanes; first < kQueries; first += kPassQueries * kBatch) {
+      // Queries past the end repeat the last one.
+      const auto gather = [&](auto type, const auto& array, auto take) {
+        const auto* keys =
+            static_cast<const decltype(type)*>(array.data) + head_.offset(array, 0, key);
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int row = std::min(query + i * kPassQueries, args_.queries - 1);
-      take(i, global_load<T>(column + int64_t{row} * array.row));
+        for (int i = 0; i < kBatch; ++i) {
+          const int query = (kBwdDkv ? column : row_) + first + i * kPassQueries;
+          const int64_t row = std::min(query, args_.queries - 1);
+          take(i, global_load<Vector<decltype(type), kRun>>(keys + row * array.row));
+        }
+      };
+      using Flags = std::conditional_t<kRun == 4, uint32_t, uint8_t>;
+      uint32_t visible[kBatch];
+      Vector<float, kRun> terms[kBatch] = {};
+#pragma unroll
+      for (uint32_t& flags : visible) flags = ~0u;
+      if (args_.mask.data != nullptr) {
+        gather(uint8_t{}, args_.mask, [&](int i, auto run) { visible[i] = bit_cast<Flags>(run); });
+      }
+      if (args_.bias.data != nullptr) {
+        with_dtype<float, Half, BFloat>(args_.bias_dtype, [&](auto type) {
+          gather(type, args_.bias, [&](int i, auto run) {
+#pragma unroll
+            for (int e = 0; e < kRun; ++e) terms[i].element[e] = to_float(run.element[e]);
+          });
+        });
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const uint32_t query = first + i * kPassQueries;
+#pragma unroll
+        for (int e = 0; e < kRun; ++e) {
+          float& term = terms[i].element[e];
+          if ((visible[i] >> 8 * e & 255) == 0) term = -kInfinity;
+          seen |= term != -kInfinity;
+          if (kBwdDkv) shared_store(tile(offset).at(lane_key, query, e, 0), term);
+        }
+        if (!kBwdDkv) shared_store(tile(offset).at(query, lane_key), terms[i]);
+      }
     }
-  }
-
-  VOLTUR_DEVICE void gather_bias(float (&bias)[kBatch], int query, int key) const {
-    const auto take = [&](int i, auto value) { bias[i] = to_float(value); };
-    with_dtype<float, Half, BFloat>(
-        args_.bias_dtype, [&](auto type) { gather<decltype(type)>(args_.bias, query, key, take); });
+    return seen;
   }
 
   const AttentionArguments& args_;

@@ -287,11 +287,10 @@ struct PlannedBiasGradient {
 };
 
 void launch_bwd_dbias(const BiasGradientArguments& args, Stream stream) {
-  launch(dispatch_dtype<Half, BFloat>(
-             args.dtype,
-             [](auto type) {
-               return attention_bwd_dbias_kernel<PlannedBiasGradient<decltype(type)>>;
-             }),
+  launch(dispatch_instance(args.dtype,
+                           [](auto type) {
+                             return attention_bwd_dbias_kernel<PlannedBiasGradient<decltype(type)>>;
+                           }),
          args.plan.launch, stream, args);
 }
 

@@ -20,7 +20,8 @@ struct ForwardBlock {
   static constexpr int kQueries = kTiles.rows();
   static constexpr int kBatchRows = kTiles.batch_rows;
   static constexpr bool kInRegisters = kTiles.in_registers > 0;
-  static constexpr bool kTakesGate = plan::is_narrow(kHeadDim);
+  static constexpr bool kTakesGate =
+      plan::is_narrow(kHeadDim) && sizeof(typename Config::Stored) == 2;
   static constexpr uint32_t kQueryOffset = kTiles.row_offset();
   static constexpr bool kRescaled = Config::kRescaled;
 
@@ -48,15 +49,6 @@ struct ForwardBlock {
       head.batch = std::min(head.batch + 1, args.batch - 1);
     }
     return keys;
-  }
-
-  // The factors from products to logits, but for the keys' scales. Converts queries that need it.
-  static VOLTUR_DEVICE Scales prepare_queries(float scale, const QueryTile& tile) {
-    if constexpr (kRescaled) {
-      return Scales::template gathered<kWarpQueries>(scale * row_scale(rescale_rows(tile)));
-    } else {
-      return Scales::all(scale);
-    }
   }
 
   static VOLTUR_DEVICE Softmax start_softmax(float scale) {
@@ -92,6 +84,23 @@ struct ForwardBlock {
     VOLTUR_DEVICE QueryTile query_tile() const { return {kQueryOffset + warp * QueryTile::kBytes}; }
   };
 
+  // The factors from products to logits, but for the keys' scales. Converts queries that need it.
+  static VOLTUR_DEVICE Scales prepare_queries(const ForwardArguments& args, const Place& place,
+                                              float scale) {
+    const QueryTile tile = place.query_tile();
+    if constexpr (kRescaled) {
+      const auto from_float32 = [&] {
+        const auto queries = place.head.template matrix_of<const float>(
+            args.query, place.head.queries(args), args.key_dim);
+        return load_rescaled_rows(queries.from(place.first_query, 0), tile);
+      };
+      const float amax = is_float32<Config>(args) ? from_float32() : rescale_rows(tile);
+      return Scales::template gathered<kWarpQueries>(scale * row_scale(amax));
+    } else {
+      return Scales::all(scale);
+    }
+  }
+
   static VOLTUR_DEVICE void finish(const ForwardArguments& args, const Softmax& softmax,
                                    Output& output) {
     const Place place(args);
@@ -117,9 +126,9 @@ struct ForwardBlock {
       }
     }
     const auto store = [&](const auto&... epilogues) {
-      store_accumulator<Stored>(
-          output, place.query_tile().base,
-          head.matrix(args.output, args.queries, args.value_dim).from(first_query, first_column),
+      store_result<Config>(
+          args, output, place.query_tile().base,
+          {head, args.output, args.queries, args.value_dim, first_query, first_column},
           epilogues...);
     };
     if constexpr (kTakesGate) {
@@ -213,7 +222,8 @@ struct ForwardBlock {
 
     const QueryTile query_tile = place.query_tile();
     TileCopy<QueryTile, kWarpSize, Edge::kZero> query_copy(
-        head.matrix(args.query, queries, args.key_dim).from(first_query, 0));
+        head.matrix(args.query, is_float32<Config>(args) ? 0 : queries, args.key_dim)
+            .from(first_query, 0));
     query_copy.fetch(query_tile);
 
     Pipeline kv(
@@ -221,7 +231,7 @@ struct ForwardBlock {
         {place.block_head, place.block_query, first_key, place.warp, place.warp_row, warp_keys});
     const float scale = head.scale(args);
     kv.start([&] { query_copy.commit(query_tile); });
-    const Scales scales = prepare_queries(scale, query_tile);
+    const Scales scales = prepare_queries(args, place, scale);
     const Queries q(query_tile);
     if (kInRegisters) sync_block();
 

@@ -25,6 +25,12 @@ struct Head {
     return {at(array), array.row, rows, columns};
   }
 
+  // The same for an array that holds T.
+  template <class T, class Stated>
+  VOLTUR_DEVICE Matrix<T> matrix_of(const Strided<Stated>& array, int rows, int columns) const {
+    return {reinterpret_cast<T*>(array.data) + offset(array), array.row, rows, columns};
+  }
+
   // The head's entry in an array that may be absent.
   template <class T>
   VOLTUR_DEVICE T entry(const Strided<const T>& array, T if_absent) const {

@@ -4,8 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "cuda/attention/attention.h"
-#include "cuda/common/format.cuh"
+#include "cuda/attention/float32.cuh"
 
 namespace voltur {
 
@@ -40,7 +39,11 @@ void launch_instance(const plan::AttentionPlan& plan, const Arguments& args, Str
   const auto instance = [&](auto type) {
     return choose(PlannedAttention<kPass, kHeadDim, kBias, decltype(type)>{});
   };
-  launch(dispatch_dtype<Half, BFloat>(args.dtype, instance), plan.launch, stream, args);
+  if constexpr (kBias == BiasPath::kAligned) {
+    launch(dispatch_dtype<Half, BFloat>(args.dtype, instance), plan.launch, stream, args);
+  } else {
+    launch(dispatch_instance(args.dtype, instance), plan.launch, stream, args);
+  }
 }
 
 // Compiles the table's rows for a pass and a range of head dims, and launches the planned one.

@@ -111,4 +111,27 @@ VOLTUR_DEVICE void store_accumulator(const Accumulator<kRows, kColumns>& acc, ui
   store_tile<kWarpSize>(tile, target, epilogues...);
 }
 
+// Where a warp's accumulator goes in one head's result.
+struct ResultPlace {
+  const Head& head;
+  const Strided<Half>& array;
+  int rows, columns, first_row, first_column;
+
+  template <class T>
+  VOLTUR_DEVICE Matrix<T> matrix() const {
+    return head.matrix_of<T>(array, rows, columns).from(first_row, first_column);
+  }
+};
+
+// In the call's dtype. Only 16-bit results take epilogues.
+template <class Config, class Result, class... Epilogues>
+VOLTUR_DEVICE void store_result(const AttentionArguments& args, const Result& acc, uint32_t offset,
+                                const ResultPlace& place, const Epilogues&... epilogues) {
+  if (sizeof...(Epilogues) == 0 && is_float32<Config>(args)) {
+    store_float32(acc, place.matrix<float>());
+  } else if constexpr (sizeof(typename Config::Stored) == 2) {
+    store_accumulator<typename Config::Stored>(acc, offset, place.matrix<Half>(), epilogues...);
+  }
+}
+
 }  // namespace voltur

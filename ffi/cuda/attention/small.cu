@@ -1,5 +1,6 @@
 // Attention with too few scores to fill a tile, such as one query on four templates.
 // A row takes one lane for every eight columns of its head, and no tensor core.
+#include "cuda/attention/float32.cuh"
 #include "cuda/attention/mask.cuh"
 #include "cuda/attention/softmax.cuh"
 
@@ -37,21 +38,20 @@ struct SmallLane {
     head.group = exists ? index : 0;
   }
 
-  VOLTUR_DEVICE RowPart load(const Matrix<const Half>& matrix, int from_row) const {
+  VOLTUR_DEVICE RowPart load(const Head& of, const Strided<const Half>& array, int rows, int dim,
+                             int from_row) const {
+    const Matrix<const T> matrix = of.matrix_of<const T>(array, rows, dim);
     RowPart part;
-    if (matrix.holds(from_row, column))
-      unpack<T>(global_load<Chunk>(matrix.at(from_row, column)), part.at);
+    if (matrix.holds(from_row, column)) Eight<T>::load(matrix.at(from_row, column)).widen(part.at);
     return part;
   }
 
-  VOLTUR_DEVICE void store(const Strided<Half>& target, Dtype dtype, int dim, const RowPart& sums,
+  VOLTUR_DEVICE void store(const Strided<Half>& target, int dim, const RowPart& sums,
                            float factor) const {
     if (!exists || target.data == nullptr || column >= dim) return;
     RowPart part;
     part.add(factor, sums);
-    Half* address = head.at(target, row, column);
-    with_dtype<Half, BFloat>(
-        dtype, [&](auto type) { global_store(address, round_to<decltype(type)>(part.at)); });
+    Eight<T>::store(head.matrix_of<T>(target, 0, 0).at(row, column), part.at);
   }
 
   VOLTUR_DEVICE float dot(const RowPart& a, const RowPart& b) const {
@@ -92,14 +92,14 @@ attention_small_fwd_kernel(const SmallArguments<ForwardArguments> args) {
   const Head& head = lane.head;
   const int query = lane.row, key_count = head.keys(args);
   const bool alive = query < head.queries(args);
-  const RowPart q = lane.load(head.matrix(args.query, args.queries, args.key_dim), query);
-  const auto keys = head.key_head(args).matrix(args.key, key_count, args.key_dim);
-  const auto values = head.key_head(args).matrix(args.value, key_count, args.value_dim);
+  const RowPart q = lane.load(head, args.query, args.queries, args.key_dim, query);
+  const Head key_head = head.key_head(args);
   RowStatistics row{kLowest, 0};
   RowPart output;
 #pragma unroll 2
   for (int key = 0; key < args.keys; ++key) {
-    const RowPart k = lane.load(keys, key), v = lane.load(values, key);
+    const RowPart k = lane.load(key_head, args.key, key_count, args.key_dim, key);
+    const RowPart v = lane.load(key_head, args.value, key_count, args.value_dim, key);
     const SmallScore score(args, head, query, key, alive && key < key_count, lane.dot(q, k));
     if (!score.visible) continue;
     const float row_max = fmaxf(row.row_max, score.logit);
@@ -109,7 +109,7 @@ attention_small_fwd_kernel(const SmallArguments<ForwardArguments> args) {
     output.add(weight, v, factor);
   }
   const float factor = close_row(row, alive ? head.entry(args.sinks, -kInfinity) : -kInfinity);
-  lane.store(args.output, args.dtype, args.value_dim, output, factor);
+  lane.store(args.output, args.value_dim, output, factor);
   if (lane.exists && lane.column == 0 && args.statistics.data != nullptr) {
     global_store(head.at(args.statistics, query), row);
   }
@@ -130,11 +130,10 @@ attention_small_bwd_kernel(const SmallArguments<BackwardArguments> args) {
 #pragma unroll 1
     for (int other = 0; other < (kBwdDkv ? args.queries : args.keys); ++other) {
       const int query = kBwdDkv ? other : lane.row, key = kBwdDkv ? lane.row : other;
-      const RowPart q = lane.load(head.matrix(args.query, queries, args.key_dim), query);
-      const RowPart k = lane.load(key_head.matrix(args.key, keys, args.key_dim), key);
-      const RowPart v = lane.load(key_head.matrix(args.value, keys, args.value_dim), key);
-      const RowPart cotangent =
-          lane.load(head.matrix(args.cotangent, queries, args.value_dim), query);
+      const RowPart q = lane.load(head, args.query, queries, args.key_dim, query);
+      const RowPart k = lane.load(key_head, args.key, keys, args.key_dim, key);
+      const RowPart v = lane.load(key_head, args.value, keys, args.value_dim, key);
+      const RowPart cotangent = lane.load(head, args.cotangent, queries, args.value_dim, query);
       const auto terms = global_load<QueryTerms>(head.at(args.terms, query));
       const SmallScore score(args, head, query, key, query < queries && key < keys, lane.dot(q, k));
       const float excess = lane.dot(cotangent, v) - terms.delta;
@@ -145,9 +144,9 @@ attention_small_bwd_kernel(const SmallArguments<BackwardArguments> args) {
       row_sum = fmaf(weight, excess, row_sum);
     }
   }
-  lane.store(args.gradient, args.dtype, args.key_dim, gradient, lane.head.scale(args));
+  lane.store(args.gradient, args.key_dim, gradient, lane.head.scale(args));
   if constexpr (kBwdDkv) {
-    lane.store(args.value_gradient, args.dtype, args.value_dim, value_gradient, 1);
+    lane.store(args.value_gradient, args.value_dim, value_gradient, 1);
   } else if (lane.exists && lane.column == 0 && args.row_sums.data != nullptr) {
     global_store(lane.head.at(args.row_sums, lane.row), row_sum);
   }
@@ -157,7 +156,7 @@ template <class Arguments, class Choose>
 void launch_small(const plan::AttentionPlan& plan, const Arguments& args, Stream stream,
                   Choose choose) {
   launch(
-      dispatch_dtype<Half, BFloat>(args.dtype, choose), plan.launch, stream,
+      dispatch_dtype<Half, BFloat, float>(args.dtype, choose), plan.launch, stream,
       SmallArguments<Arguments>{args, plan.tiles.head_dim / kChunkElements, plan.launch.threads});
 }
 

@@ -46,14 +46,6 @@ struct GatedBackwardArguments : GatedArguments {
   int partial_sums;
 };
 
-struct WeightGradientArguments {
-  Grouped<const Half*> operands[2];  // x and g, in bfloat16
-  int widths[2];
-  int groups, rows, row_blocks;
-  float* sums;  // [group, partial_sums, x's width, g's]; those past row_blocks become zeros
-  int partial_sums;
-};
-
 struct UpdateArguments {
   GemmArguments gemm;
   Grouped<const Half*> residual;  // like the output, or null
@@ -70,7 +62,6 @@ struct MorphoArguments {
   Dtype dtype;
 };
 
-void launch_weight_gradient(const plan::Launch&, const WeightGradientArguments&, Stream);
 void launch_morpho(const plan::GemmPlan&, const MorphoArguments&, Stream);
 void launch_update(const plan::GemmPlan&, const UpdateArguments&, Stream);
 void launch_gated(const plan::GemmPlan&, bool channel_major, const GatedForwardArguments&, Stream);

@@ -17,7 +17,7 @@ enum class Pass {
 // How the terms that differ from query to query reach the scores. A key mask works with all three.
 enum class BiasPath {
   kNone,
-  kAligned,  // rows of the queries' dtype that start on 16-byte boundaries
+  kAligned,  // rows of the queries' 16-bit dtype that start on 16-byte boundaries
   kGeneral,  // any dtype and broadcast, a mask per query, or a soft cap
 };
 
@@ -25,7 +25,7 @@ struct AttentionTiles {
   Pass pass;
   int head_dim;
   BiasPath bias;
-  bool rescaled;  // bfloat16 as float16, whose amaxes take registers
+  bool rescaled;  // bfloat16 or float32 as float16, whose amaxes take registers
   int warp_rows, row_warps;
   int resident_blocks;  // on one SM; this caps the registers
   int step;             // columns between two barriers; their visibility is one word

@@ -49,7 +49,6 @@ struct CardTiles {
   BiasGradientTiles bias_gradient;
   GemmTiles gated, deep_gated, gated_backward, deep_gated_backward;  // deep: past kStationaryDepth
   GemmTiles single;                                                  // with one weight matrix
-  WeightGradientTiles weight_gradient;
   ResidentATiles resident_a;
 };
 

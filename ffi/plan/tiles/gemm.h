@@ -43,16 +43,6 @@ struct GemmTiles {
   constexpr int shared_bytes() const { return factor_offset() + 2 * rows() * 8; }
 };
 
-// For x^T g: a block makes a square of the result, and takes some rows of x and g at a step.
-struct WeightGradientTiles {
-  int side, rows, warp_depth, warp_channels, padding;
-
-  constexpr int warps() const { return side / warp_depth * (side / warp_channels); }
-  constexpr int threads() const { return kWarpSize * warps(); }
-  // The two tiles, and each warp's ranges of exponents and its vote.
-  constexpr int shared_bytes() const { return 2 * rows * (side + padding) * 2 + warps() * 17; }
-};
-
 // For the resident-A GEMMs, whose warps all have the same tile; see plan/resident_a.h.
 struct ResidentATiles {
   // The threads that an SM should hold, which cap the registers. The last two are for kernels with

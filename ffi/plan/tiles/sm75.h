@@ -78,7 +78,6 @@ constexpr CardTiles card_tiles() {
   tiles.gated_backward      = {    1,     2,   16,    16,     1,     4,     2,     3,     0,     2};
   tiles.deep_gated_backward = {    0,     2,   32,    32,     2,     2,     1,     2,     0,     2};
   tiles.single              = {    0,     1,   64,    32,     2,     4,     1,     1,     0,     1};
-  tiles.weight_gradient = {128, 64, 64, 32, 0};
   tiles.resident_a = {512, 384, {256, 256}, 1, 8, 4};
   return tiles;
 }

@@ -14,6 +14,7 @@ inline constexpr AttentionTiles kAttention[] = {
   {kForward,   8, kNone,      0,   32,    4,     3,  32,     1,   2,     2,   0,    0,    1,    1},
   {kForward,  16, kNone,      0,   32,    4,     3,  32,     1,   2,     2,   0,    0,    1,    1},
   {kForward,  32, kNone,      0,   32,    4,     4,  32,     1,   0,     2,   0,    0,    1,    1},
+  {kForward,  32, kNone,      1,   32,    4,     3,  32,     1,   0,     2,   0,    0,    1,    1},
   {kForward,  64, kNone,      0,   32,    4,     2,  32,     1,   2,     2,   0,    0,    1,    1},
   {kForward, 128, kNone,      0,   32,    4,     2,  32,     1,   0,     2,   0,    0,    1,    1},
   {kForward, 256, kNone,      0,   16,    4,     2,  32,     1,   2,     2,   0,    0,    1,    2},
@@ -22,6 +23,7 @@ inline constexpr AttentionTiles kAttention[] = {
   {kForward,  32, kAligned,   0,   32,    2,     4,  32,     1,   0,     2,   0,    0,    2,    1},
   {kForward,  64, kAligned,   0,   32,    4,     2,  32,     1,   2,     2,   0,    0,    1,    1},
   {kForward,  32, kGeneral,   0,   32,    4,     3,  32,     1,   2,     1,   0,    0,    1,    1},
+  {kForward,  32, kGeneral,   1,   32,    4,     2,  32,     1,   2,     1,   0,    0,    1,    1},
   {kForward,  64, kGeneral,   0,   32,    4,     2,  32,     1,   2,     1,   0,    0,    1,    1},
   {kForward, 128, kGeneral,   0,   16,    4,     2,  32,     1,   2,     1,   0,    0,    1,    1},
   {kForward, 256, kGeneral,   0,   16,    4,     2,  32,     1,   2,     1,   0,    0,    1,    2},
@@ -72,7 +74,6 @@ constexpr CardTiles card_tiles() {
   tiles.gated_backward      = {    1,     2,   16,    16,     1,     4,     4,     3,     0,     2};
   tiles.deep_gated_backward = {    0,     2,   32,    32,     2,     2,     1,     2,     0,     2};
   tiles.single              = {    0,     1,   64,    32,     2,     4,     1,     2,     0,     1};
-  tiles.weight_gradient = {128, 32, 64, 32, 0};
   tiles.resident_a = {512, 384, {384, 256}, 2, 8, 8};
   return tiles;
 }

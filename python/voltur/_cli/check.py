@@ -16,7 +16,8 @@ def _worst(sample: Sample, name: str) -> float:
     """The largest error of any result or gradient, as a share of its tolerance."""
     result, cotangent, gradients = sample.expected()
     actual = jax.jit(sample.program(name, sample.differentiable))(sample.arrays, cotangent)
-    return float(np.max(list(shares_of_tolerance(actual, result, gradients).values())))
+    shares = shares_of_tolerance(actual, result, gradients, sample.tolerances)
+    return float(np.max(list(shares.values())))
 
 
 def main(implementations: Sequence[str]) -> int:

@@ -160,7 +160,7 @@ class _Route:
         residual_axes = self.axes(op.with_residuals, operands)[1] if op.with_residuals else ()
         axes = ((*operand_axes, *residual_axes, *result_axes), operand_axes)
         gradients = self.launch(kernel, reference, axes, (*operands, *residuals, *cotangents))
-        return tuple(map(sharding.sharded_like, gradients, operands))
+        return tuple(map(sharding.sharded_as, gradients, jax.tree.map(jax.typeof, operands)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

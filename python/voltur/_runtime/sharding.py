@@ -269,8 +269,8 @@ def varying_alike(arrays: Arrays) -> Arrays:
     return tuple(jax.tree.map(widen, arrays))
 
 
-def sharded_like(gradient: Maybe, primal: Maybe) -> Maybe:
-    """On an explicit mesh, a gradient must have its primal's sharding."""
-    if gradient is None or jax.typeof(gradient).sharding.spec == jax.typeof(primal).sharding.spec:
-        return gradient
-    return _reshard(gradient, jax.typeof(primal).sharding)
+def sharded_as(x: Maybe, kind: Any) -> Maybe:
+    """On an explicit mesh, a sharding is part of the type, as a gradient's is that of its primal."""
+    if x is None or jax.typeof(x).sharding.spec == kind.sharding.spec:
+        return x
+    return _reshard(x, kind.sharding)

@@ -10,13 +10,14 @@ import numpy as np
 
 import voltur
 from voltur._ops.alphafold import fused, modules, outer_product
+from voltur._ops.matmul import dot_general
 from voltur._testing import oracle
 from voltur._testing.tape import PyTree
 
 
 def function_of(op: str) -> Callable[..., PyTree]:
     """A public op, or a piece of one."""
-    for home in (voltur, voltur.mhc, fused, outer_product, modules):
+    for home in (voltur, voltur.mhc, fused, outer_product, modules, dot_general):
         if hasattr(home, op):
             function: Callable[..., PyTree] = getattr(home, op)
             return function
@@ -46,6 +47,11 @@ class Sample:
         if self.op in oracle.INFERENCE_OPS:
             return []
         return [name for name, x in self.arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
+
+    @property
+    def tolerances(self) -> dict[str, float]:
+        is_tf32 = self.options.get("precision") == "tensorfloat32" or "dot_general" in self.op
+        return oracle.TF32_TOLERANCE if is_tf32 else oracle.TOLERANCE
 
     def call(self, implementation: str | None) -> Callable[[PyTree], PyTree]:
         """From `arrays` to the result."""
@@ -83,21 +89,24 @@ class Sample:
 
 
 def shares_of_tolerance(
-    actual: PyTree, result: PyTree, gradients: dict[str, PyTree]
+    actual: PyTree,
+    result: PyTree,
+    gradients: dict[str, PyTree],
+    tolerances: dict[str, float] = oracle.TOLERANCE,
 ) -> dict[str, float]:
     """The error of each array from `Sample.program`, where 1 is the most that is allowed.
 
     A float32 parameter's gradient is held to the tolerance of the first result.
     """
     outputs = jax.tree.leaves(actual[0])
-    limit = oracle.TOLERANCE[outputs[0].dtype.name]
-    tolerances = oracle.TOLERANCE | {"int8": limit}  # a rare tie may round the other way
+    limit = tolerances[outputs[0].dtype.name]
+    tolerances = tolerances | {"int8": limit}  # a rare tie may round the other way
     pairs = enumerate(zip(outputs, jax.tree.leaves(result), strict=True))
     shares = {
         f"result {i}": oracle.error(y, expected) / tolerances[y.dtype.name]
         for i, (y, expected) in pairs
     }
     for name, gradient in actual[1].items():
-        allowed = oracle.GRADIENT_SLACK * max(limit, oracle.TOLERANCE[gradient.dtype.name])
+        allowed = oracle.GRADIENT_SLACK * max(limit, tolerances[gradient.dtype.name])
         shares[name] = oracle.error(gradient, gradients[name]) / allowed
     return shares

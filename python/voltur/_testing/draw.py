@@ -29,6 +29,12 @@ class Draw:
     def mask(self, *shape: int) -> HostArray:
         return self.rng.random(shape) < 0.8
 
+    def matmul(self, route: str, rows: int, depth: int, columns: int, batch: int = 2) -> Sample:
+        """Its gradients read each operand the other way round."""
+        args = self.normal(batch, rows, depth), self.normal(batch, depth, columns)
+        numbers = ((2,), (1,)), ((0,), (0,))
+        return Sample("dot_general_by_route", (*args, numbers), {"route": route})
+
     def packed_attention(self, rows: int, length: int, dim: int, column: bool = False) -> Sample:
         p = self.normal(*((length, rows) if column else (rows, length)), 4, 2, dim)
         args = (p, self.normal(2, length, length), self.mask(rows, length), self.normal(2, dim))

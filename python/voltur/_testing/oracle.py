@@ -3,7 +3,7 @@
 `vjp(op, ...)` gives a result, and the function from its cotangent to the gradients by name.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,8 @@ from voltur._testing.tape import HostArray, Pullback, PyTree, Wide, differentiat
 
 # Relative L2 error against the oracle on the same rounded inputs.
 TOLERANCE = {"float16": 1e-3, "bfloat16": 6e-3, "float32": 1e-5}
+# TF32 keeps the 11 bits of float16.
+TF32_TOLERANCE = TOLERANCE | {"float32": TOLERANCE["float16"]}
 GRADIENT_SLACK = 3
 # One row may be this many times further off than a whole array.
 ROW_SLACK = 3
@@ -210,6 +212,29 @@ def _gated_dual_proj(
     return parts if split else parts[0], pull_back
 
 
+def _dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: Sequence[Sequence[Sequence[int]]],
+    preferred_element_type: object = None,
+    route: str | None = None,
+) -> tuple[PyTree, Pullback]:
+    a, b = wide(lhs), wide(rhs)
+    contracting, batch = dimension_numbers
+    left, right = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
+    for first, second in (*zip(*contracting, strict=True), *zip(*batch, strict=True)):
+        right[second] = first
+    result = [*batch[0], *(axis for axis in left + right if (axis in left) != (axis in right))]
+
+    def pull_back(cotangent: PyTree) -> dict[str, Wide]:
+        return {
+            "lhs": np.einsum(wide(cotangent), result, b, right, left, optimize=True),
+            "rhs": np.einsum(a, left, wide(cotangent), result, right, optimize=True),
+        }
+
+    return np.einsum(a, left, b, right, result, optimize=True), pull_back
+
+
 def _for_inference(formula: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, Pullback]]:
     return lambda *args, **options: (formula(*args, **options), lambda cotangent: {})
 
@@ -221,6 +246,8 @@ INFERENCE_OPS: dict[str, Callable[..., PyTree]] = {
 }
 _OPS: dict[str, Callable[..., tuple[PyTree, Pullback]]] = {
     "dot_product_attention": _attention,
+    "dot_general": _dot_general,
+    "dot_general_by_route": _dot_general,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "gated_dual_proj": _gated_dual_proj,
@@ -232,7 +259,9 @@ _OPS: dict[str, Callable[..., tuple[PyTree, Pullback]]] = {
 }
 
 
-def vjp(op: str, *args: object, **options: object) -> tuple[PyTree, Pullback]:
+def vjp(
+    op: str, *args: object, precision: object = None, **options: object
+) -> tuple[PyTree, Pullback]:
     return _OPS[op](*args, **options)
 
 

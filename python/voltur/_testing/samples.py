@@ -51,6 +51,20 @@ def samples() -> dict[str, Sample]:
         attention("dim 40, every option", (139, 104), 40, dtype, None, **everything)
     attention("dim 32, bias", (139, 104), 32, "bfloat16", "bfloat16")
     attention("dim 128, causal", (139, 104), 128, "bfloat16", None, is_causal=True)
+    for label, lengths, dim, bias in [
+        ("3 queries on 4 keys", (3, 4), 16, None),
+        ("dim 32", (139, 104), 32, None),
+        ("dim 48, bias", (139, 104), 48, "float32"),
+    ]:
+        attention(label, lengths, dim, "float32", bias, precision="tensorfloat32")
+
+    for dtype in ("bfloat16", "float32"):
+        for route, shape in [
+            ("scaled", (139, 200, 77)),
+            ("shallow", (139, 200, 77)),
+            ("streaming", (139, 600, 13)),
+        ]:
+            found[f"matmul, {dtype}, {route}"] = Draw(dtype).matmul(route, *shape)
 
     for dtype in ("float16", "bfloat16", "float32"):
         for width in (64, 384, 1027, 8192):

@@ -46,6 +46,25 @@ class FragmentLayout {
     return copy;
   }
 
+  // The fragment with the slots that mma.sync would give each lane. `scratch` is as above.
+  VOLTUR_DEVICE Fragment in_mma_order(const Fragment& fragment, uint32_t scratch) const {
+    // Swizzled so that neither a V100's stores nor the loads have bank conflicts.
+    const auto at = [&](uint32_t row, uint32_t column) {
+      return scratch + 4 * (16 * row + (column ^ ((row & 2) * 4 | (row & 4) / 4 | (row & 8) / 2)));
+    };
+#pragma unroll
+    for (int s = 0; s < 8; ++s) shared_store(at(row(s), column(s)), fragment.slot[s]);
+    sync_warp();
+    Fragment ordered;
+#pragma unroll
+    for (int s = 0; s < 8; ++s) {
+      ordered.slot[s] = shared_load<float>(
+          at(lane_index() / 4 + s / 2 % 2 * 8, lane_index() % 4 * 2 + s / 4 * 8 + s % 2));
+    }
+    sync_warp();
+    return ordered;
+  }
+
   // Calls body(put). put(fragment, tile, warp_column, first_column) rounds a fragment into the
   // first 16 rows of a tile.
   template <class T, class Body>

@@ -37,14 +37,6 @@ struct LinearArguments : ResidentAArguments {
   bool normalise, gated;
 };
 
-// The depth is made of equal parts, each padded in the weights to whole sections. The layer has no
-// biases: its terms are the scales [sections, channels].
-struct DeepGemmArguments : ResidentAArguments {
-  PackedLayer layer;
-  int part_depth, sections;
-  FastDivmod part_sections, channel_blocks;
-};
-
 struct TransitionArguments : ResidentAArguments {
   PackedLayer first, second;
   bool gated;  // value * swish(gate), with N tiles as above; else ReLU
@@ -57,7 +49,6 @@ struct TriangleOutputArguments : ResidentAArguments {
 };
 
 void launch_linear(const plan::Launch&, const LinearArguments&, Stream);
-void launch_deep_gemm(const plan::Launch&, const DeepGemmArguments&, Stream);
 void launch_transition(const plan::Launch&, const TransitionArguments&, Stream);
 void launch_triangle_output(const plan::Launch&, const TriangleOutputArguments&, Stream);
 

@@ -12,7 +12,7 @@ from voltur._ops.alphafold import fused
 from voltur._ops.common import checks
 from voltur._ops.common.shapes import Shapes
 from voltur._ops.gemm.contraction import Contraction, Factors
-from voltur._runtime import call, dispatch
+from voltur._runtime import call, dispatch, precisions
 from voltur._runtime.batching import present
 
 Maybe = ArrayLike | None
@@ -28,7 +28,7 @@ def _chosen(op: str, implementation: str | None, x: jax.Array) -> str | None:
 
     def planner(sm: int) -> list[_plan.Launch]:
         if x.size:
-            checks.require_dtype("x", x, checks.HALF_DTYPES)
+            checks.require_tensor_dtype("x", x)
         return []
 
     name = dispatch.requested(implementation)
@@ -43,6 +43,7 @@ def _over_planes(
     return module(x, mask)
 
 
+@precisions.from_keyword
 def transition(
     x: ArrayLike,
     scale: Maybe,
@@ -56,6 +57,7 @@ def transition(
     activation: str = "relu",
     eps: float = 1e-5,
     add_input: bool = False,
+    precision: jax.lax.PrecisionLike = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """activation(layer_norm(x) w1 + b1) w2 + b2.
@@ -69,6 +71,7 @@ def transition(
         mask: [...]. A row whose mask is zero gives zeros.
         activation: "relu" or "swiglu".
         add_input: Add x to the result.
+        precision: "tensorfloat32" lets float32 use the tensor cores.
         implementation: None, "xla", "sm70", "sm75", "sm80", or one of those three with "-host".
     """
     x = checks.with_last_axis("x", x)
@@ -89,6 +92,7 @@ def transition(
 
 
 @call.on_behalf_of("triangle_multiplication")
+@precisions.from_keyword
 def triangle_multiplication(
     x: ArrayLike,
     mask: Maybe = None,
@@ -108,6 +112,7 @@ def triangle_multiplication(
     output_bg: Maybe = None,
     eps: float = 1e-5,
     add_input: bool = False,
+    precision: jax.lax.PrecisionLike = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """AlphaFold's triangle multiplicative update.
@@ -126,6 +131,7 @@ def triangle_multiplication(
         wo, output_wg: [inner, width] and [depth, width], in x's dtype.
         bo, output_bg: [width].
         add_input: Add x to the result.
+        precision: "tensorfloat32" lets float32 use the tensor cores.
         implementation: None, "xla", "sm70", "sm75", "sm80", or one of those three with "-host".
     """
     outgoing = checks.one_of("direction", direction, ("outgoing", "incoming")) == "outgoing"
@@ -218,6 +224,7 @@ def self_attention(
 
 
 @call.on_behalf_of("triangle_attention")
+@precisions.from_keyword
 def triangle_attention(
     x: ArrayLike,
     mask: Maybe = None,
@@ -235,6 +242,7 @@ def triangle_attention(
     bo: Maybe = None,
     eps: float = 1e-5,
     add_input: bool = False,
+    precision: jax.lax.PrecisionLike = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """AlphaFold's triangle self-attention.
@@ -253,6 +261,7 @@ def triangle_attention(
         bg: [heads, dim].
         wo, bo: [heads, dim, width] in x's dtype, and [width].
         add_input: Add x to the result.
+        precision: "tensorfloat32" lets float32 use the tensor cores.
         implementation: None, "xla", "sm70", "sm75", "sm80", or one of those three with "-host".
     """
     x = Shapes().first("x", x, "... N N depth")

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from voltur import _plan
 from voltur._ops.common import scaling
-from voltur._ops.gemm.contraction import Contraction, Factors
+from voltur._ops.gemm.contraction import Contraction, Factors, contract
 from voltur._runtime.batching import present
 from voltur._runtime.loader import Library
 from voltur._runtime.op import Gradients, OpAxes, Residuals, Wanted
@@ -62,6 +62,9 @@ class OuterSums:
 
     def forward(self, library: Library, operands: OuterOperands) -> tuple[jax.Array]:
         left, right, weights = operands
+        if left.dtype == jnp.float32:
+            (outer,) = OUTER.forward(library, Factors(left, right))
+            return (contract(library, "bced,cef->bdf", outer, weights, left.dtype),)
         if not scaling.is_needed(left, library):
             return self.reference(operands)
         # The outer products are the largest array by far. Sides this small keep them within

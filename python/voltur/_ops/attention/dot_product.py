@@ -15,7 +15,7 @@ from voltur import _plan
 from voltur._ops.attention.op import Attention
 from voltur._ops.attention.operands import Operands
 from voltur._ops.common import checks
-from voltur._runtime import call
+from voltur._runtime import call, precisions
 
 
 def _check_sizes(op: Attention, query: jax.Array, key: jax.Array, value: jax.Array) -> None:
@@ -132,6 +132,7 @@ def over_batch_axes(
     return jax.vmap(functools.partial(over_batch_axes, op, implementation), (axes,))(operands)
 
 
+@precisions.from_keyword
 def dot_product_attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -149,6 +150,7 @@ def dot_product_attention(
     layout: str = "seq",
     sinks: ArrayLike | None = None,
     logits_soft_cap: float | None = None,
+    precision: jax.lax.PrecisionLike = None,
 ) -> Any:
     """softmax(scale * query key^T + bias) value, as `jax.nn.dot_product_attention`.
 
@@ -172,6 +174,7 @@ def dot_product_attention(
         layout: "seq" or "heads". Both are read in place.
         sinks: [heads]. The logit of one more key, which every query sees and whose value is zero.
         logits_soft_cap: Replaces each scaled product x by cap * tanh(x / cap), before the bias.
+        precision: "tensorfloat32" lets float32 use the tensor cores.
 
     Returns:
         An array like `query`, with `value`'s dim. With `return_residual`, also one like `query`

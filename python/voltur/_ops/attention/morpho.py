@@ -18,7 +18,7 @@ from voltur._ops.attention.operands import Operands
 from voltur._ops.common import checks, padding, scaling
 from voltur._ops.common.shapes import Shapes
 from voltur._ops.gemm.composite import Composite, Layers
-from voltur._runtime import call, dispatch
+from voltur._runtime import call, dispatch, precisions
 from voltur._runtime.batching import present
 from voltur._runtime.ffi import call_handler
 from voltur._runtime.loader import Library
@@ -125,6 +125,7 @@ def _reference(
 
 
 @call.on_behalf_of("morpho_attention")
+@precisions.from_keyword
 def morpho_attention(
     x: ArrayLike,
     w_phi: ArrayLike,
@@ -136,6 +137,7 @@ def morpho_attention(
     *,
     scale: ArrayLike = 1.0,
     causal: bool = False,
+    precision: jax.lax.PrecisionLike = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Attention whose scores compare points of a unit cube.
@@ -151,6 +153,7 @@ def morpho_attention(
         w_v: [dim, dim], in x's dtype.
         num_heads: A divisor of dim.
         causal: Token i sees only the tokens up to i.
+        precision: "tensorfloat32" lets float32 use the tensor cores.
         implementation: None, "xla", "sm70", "sm75", "sm80", or one of those three with "-host".
     """
     s = Shapes()
@@ -171,7 +174,7 @@ def morpho_attention(
             gates = gates * factor
 
     def planner(sm: int) -> Sequence[_plan.Launch]:
-        checks.require_dtype("x", x, checks.HALF_DTYPES)
+        checks.require_tensor_dtype("x", x)
         if max(cube, dim // heads) > WIDEST:
             raise ValueError(f"the kernels take a cube and a head of values up to {WIDEST} wide")
         return _plan.Attention(1, 1, heads, heads, 1, 1, cube, dim // heads).launches(sm, False)

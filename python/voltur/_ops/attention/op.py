@@ -85,7 +85,7 @@ class Attention(Settings):
 
     def plan(self, operands: Operands, sm: int, backward: bool) -> Sequence[_plan.Launch]:
         x = operands
-        checks.require_dtype("query", x.query, checks.HALF_DTYPES)
+        checks.require_tensor_dtype("query", x.query, backward)
         checks.require_dtype("bias", x.bias, checks.KERNEL_FLOATS)
         launches = self.problem(x).launches(sm, backward)
         if backward and x.bias is not None and x.bias.shape[3] > 1:

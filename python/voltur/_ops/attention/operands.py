@@ -80,9 +80,11 @@ class Settings:
         return x.shape[heads - 4], x.shape[rows - 4], x.shape[-1]
 
     def stored_bias_keys(self, x: Operands) -> int | None:
-        """The bias's row length in the kernel, if it is a matrix of query's dtype."""
+        """The bias's row length in the kernel, if it is a matrix of query's 16-bit dtype."""
         scores = (self.sizes(x.query)[1], self.sizes(x.key)[1])
         if x.bias is None or x.bias.dtype != x.query.dtype or x.bias.shape[2:] != scores:
+            return None
+        if x.bias.dtype == jnp.float32:
             return None
         return _plan.stored_bias_keys(scores[1], x.bias.size, x.query.size)
 
@@ -99,6 +101,7 @@ class Settings:
             bias_varies_by_batch=x.bias is not None and len(x.bias) > 1,
             mask_varies_by_query=x.mask is not None and x.mask.shape[2] > 1,
             is_bfloat16=x.query.dtype == jnp.bfloat16,
+            is_float32=x.query.dtype == jnp.float32,
         )
 
     def bias_gradient_splits(self, x: Operands, bias: jax.Array, sm: int) -> int:

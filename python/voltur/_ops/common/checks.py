@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from numpy.typing import NDArray
 
+from voltur._runtime import precisions
 from voltur._runtime.errors import Unsupported
 
 HALF_DTYPES = ("float16", "bfloat16")
@@ -158,3 +159,14 @@ def require_dtype(
     """For planners: a valid dtype that the kernels lack is never cast down."""
     if value is not None and jnp.dtype(value.dtype).name not in dtypes:
         raise Unsupported(f"{name} is {value.dtype}, and the kernels take {' or '.join(dtypes)}")
+
+
+def require_tensor_dtype(name: str, value: jax.Array, backward: bool = False) -> None:
+    """The same for the tensor cores. The forward pass has settled whether float32 may go there."""
+    if value.dtype != jnp.float32:
+        require_dtype(name, value, HALF_DTYPES)
+    elif not (backward or precisions.takes_float32()):
+        raise Unsupported(
+            f"{name} is float32, and the kernels take float16 or bfloat16, or float32 at "
+            'precision="tensorfloat32"'
+        )

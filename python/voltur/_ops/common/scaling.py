@@ -1,4 +1,4 @@
-"""bfloat16 as float16 times a power of two, for tensor cores that lack it."""
+"""bfloat16 and float32 as float16 times a power of two, for tensor cores that lack them."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ from voltur._runtime.loader import Library
 
 def is_needed(x: jax.Array, library: Library) -> bool:
     """Whether it goes to the tensor cores as float16 times a power of two."""
-    return x.dtype == jnp.bfloat16 and not _plan.has_bfloat16(library.sm)
+    lacking = (jnp.float32,) if _plan.has_bfloat16(library.sm) else (jnp.float32, jnp.bfloat16)
+    return x.dtype in lacking
 
 
 def amax(x: jax.Array, axis: int | tuple[int, ...] | None = None) -> jax.Array:

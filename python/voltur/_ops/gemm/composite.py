@@ -1,7 +1,7 @@
 """Ops that one kernel runs, and that are also written out in norms and products.
 
-That one description gives the reference, the gradients, and the way for widths that the kernel
-lacks. The last two run on our norm kernels and the tensor cores.
+That one description gives the reference, the gradients, and the way for float32 and for widths
+that the kernel lacks. The last two run on our norm kernels and the tensor cores.
 """
 
 import abc
@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from voltur import _plan
-from voltur._ops.common import checks, scaling
-from voltur._ops.gemm import rescaled_matmul
+from voltur._ops.common import checks
+from voltur._ops.gemm.contraction import contract
 from voltur._ops.norm import Norm, NormOperands
 from voltur._runtime.batching import Arrays, Maybe, present
 from voltur._runtime.loader import Library
@@ -43,9 +43,9 @@ _normalise.defvjp(lambda library, norm, x: (_normalise(library, norm, x), x), _n
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _matmul(library: Library, dtype: DTypeLike, x: jax.Array, weights: jax.Array) -> jax.Array:
-    if not scaling.is_needed(x, library):
-        return jnp.matmul(x, weights.astype(x.dtype), preferred_element_type=dtype)
-    y = rescaled_matmul.matmul(library, x.reshape(-1, len(weights)), weights)
+    if x.dtype == jnp.float16:
+        weights = weights.astype(x.dtype)
+    y = contract(library, "rd,dc->rc", x.reshape(-1, len(weights)), weights, dtype)
     return _like(y.reshape(*x.shape[:-1], -1), x)
 
 
@@ -54,12 +54,9 @@ def _matmul_back(
 ) -> Arrays:
     x, weights = operands
     cotangent = cotangent.astype(x.dtype)
-    rows = [y.reshape(-1, y.shape[-1]) for y in (x, cotangent)]
-    if scaling.is_needed(x, library):
-        gradient = _like(rescaled_matmul.weight_gradient(library, *rows), x)
-    else:
-        gradient = jnp.einsum("rd,rc->dc", *rows, preferred_element_type=weights.dtype)
-    return _matmul(library, x.dtype, cotangent, weights.T), gradient.astype(weights.dtype)
+    x_rows, rows = (y.reshape(-1, y.shape[-1]) for y in (x, cotangent))
+    gradient = _like(contract(library, "rd,rc->dc", x_rows, rows, weights.dtype), x)
+    return _matmul(library, x.dtype, cotangent, weights.T), gradient
 
 
 _matmul.defvjp(lambda *args: (_matmul(*args), args[2:]), _matmul_back)
@@ -120,17 +117,21 @@ class Composite(abc.ABC, Generic[Operands, Results]):
 
     def norms(self, operands: Operands) -> Sequence[tuple[int, int]]:
         """For each norm in `composed`, the width of its rows and the bytes of an element."""
-        return [] if getattr(self, "eps", None) is None else [(operands[0].shape[-1], 2)]
+        x = operands[0]
+        return [] if getattr(self, "eps", None) is None else [(x.shape[-1], x.dtype.itemsize)]
+
+    def _fused_launch(self, operands: Operands, sm: int) -> _plan.Launch | None:
+        return None if operands[0].dtype == jnp.float32 else self.launch(operands, sm)
 
     def reference(self, operands: Operands) -> Results:
         return self.composed(Layers(None), operands)
 
     def plan(self, operands: Operands, sm: int, backward: bool) -> Sequence[_plan.Launch]:
         x = operands[0]
-        checks.require_dtype("x", x, checks.HALF_DTYPES)
+        checks.require_tensor_dtype("x", x, backward)
         for operand in operands:
             checks.require_dtype("an operand", operand, ("bool", *checks.KERNEL_FLOATS))
-        launch = None if backward else self.launch(operands, sm)
+        launch = None if backward else self._fused_launch(operands, sm)
         if launch is not None:
             return [launch]
         rows = x.size // x.shape[-1]
@@ -141,7 +142,7 @@ class Composite(abc.ABC, Generic[Operands, Results]):
         return [_plan.norm(rows, *norm, backward) for norm in self.norms(operands)]
 
     def forward(self, library: Library, operands: Operands) -> Results:
-        if self.launch(operands, library.sm) is None:
+        if self._fused_launch(operands, library.sm) is None:
             return self.composed(Layers(library), operands)
         return self.fused(library, operands)
 

@@ -11,8 +11,9 @@ from jax.typing import ArrayLike
 
 from voltur import _plan
 from voltur._ops.common import checks, padding, scaling
-from voltur._ops.gemm import rescaled_matmul
-from voltur._runtime import call
+from voltur._ops.gemm.composite import Composite, Layers
+from voltur._ops.gemm.contraction import contract
+from voltur._runtime import call, precisions
 from voltur._runtime.batching import Arrays, Maybe, present
 from voltur._runtime.ffi import Spec, call_handler
 from voltur._runtime.loader import Library
@@ -38,26 +39,19 @@ class GatedOperands(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GatedProjection:
+class GatedProjection(Composite[GatedOperands, tuple[jax.Array, ...]]):
     """The result is a tuple of `parts` arrays."""
 
     name: ClassVar[str] = "gated_dual_proj"
-    with_residuals: ClassVar[None] = None
     activation: str
     parts: int
     channel_major: bool
 
-    def reference(self, operands: GatedOperands) -> tuple[jax.Array, ...]:
+    def composed(self, layers: Layers, operands: GatedOperands) -> tuple[jax.Array, ...]:
         x, wp, bp, wg, bg, mask = operands
-        wide = checks.widened(x.dtype)
-
-        def project(weights: jax.Array, bias: jax.Array | None) -> jax.Array:
-            y = jnp.matmul(x, weights, preferred_element_type=wide)
-            return y if bias is None else y + bias.astype(wide)
-
-        y = project(wp, bp) * ACTIVATIONS[self.activation](project(wg, bg))
+        y = layers.linear(x, wp, bp) * ACTIVATIONS[self.activation](layers.linear(x, wg, bg))
         if mask is not None:
-            y *= mask[..., None].astype(wide)
+            y *= mask[..., None].astype(y.dtype)
         parts = jnp.split(y.astype(x.dtype), self.parts, axis=-1)
         return tuple(jnp.moveaxis(part, -1, 0) if self.channel_major else part for part in parts)
 
@@ -68,13 +62,16 @@ class GatedProjection:
         layers = {"wp": weights, "bp": bias, "wg": weights, "bg": bias}
         return {"x": (*rows, None), **layers, "mask": rows}, [result] * self.parts
 
+    def launch(self, operands: GatedOperands, sm: int, backward: bool = False) -> _plan.Launch:
+        depth, channels = operands.wp.shape
+        return _plan.gated(sm, operands.x.size // depth, depth, channels, backward)
+
     def plan(self, operands: GatedOperands, sm: int, backward: bool) -> Sequence[_plan.Launch]:
-        x, wp, bp, _, bg, mask = operands
-        checks.require_dtype("x", x, checks.HALF_DTYPES)
+        x, _, bp, _, bg, mask = operands
+        checks.require_tensor_dtype("x", x, backward)
         for name, operand in {"bp": bp, "bg": bg, "mask": mask}.items():
             checks.require_dtype(name, operand, ("bool", *checks.KERNEL_FLOATS))
-        depth, channels = wp.shape
-        return [_plan.gated(sm, x.size // depth, depth, channels, backward)]
+        return [self.launch(operands, sm, backward)]
 
     def _call(
         self, library: Library, handler: str, operands: Arrays, results: Sequence[Spec | None]
@@ -88,7 +85,7 @@ class GatedProjection:
             channel_major=self.channel_major,
         )
 
-    def forward(self, library: Library, operands: GatedOperands) -> tuple[jax.Array, ...]:
+    def fused(self, library: Library, operands: GatedOperands) -> tuple[jax.Array, ...]:
         given, width = operands.x, operands.wp.shape[1] // self.parts
         stored = _stored(operands)
 
@@ -111,6 +108,8 @@ class GatedProjection:
         cotangents: tuple[jax.Array, ...],
         wanted: Wanted,
     ) -> Gradients:
+        if operands.x.dtype == jnp.float32:
+            return super().backward(library, operands, residuals, cotangents, wanted)
         cotangent = jnp.concatenate(
             [jnp.moveaxis(y, 0, -1) if self.channel_major else y for y in cotangents], -1
         )
@@ -146,12 +145,8 @@ class GatedProjection:
             ),
         )
         products, weights = present(both), jnp.concatenate([wp, wg], 1)
-        if scaling.is_needed(x, library):
-            dx = rescaled_matmul.matmul(library, products, weights.T, parts=2)
-            dw = rescaled_matmul.weight_gradient(library, x, products)
-        else:
-            dx = jnp.einsum("rc,dc->rd", products, weights)
-            dw = jnp.einsum("rd,rc->dc", x, products, preferred_element_type="float32")
+        dx = contract(library, "rc,dc->rd", products, weights, x.dtype)
+        dw = contract(library, "rd,rc->dc", x, products, jnp.float32)
         dwp, dwg = (y[:, :channels] for y in jnp.split(dw, 2, 1))
         gradients = {"x": dx, "wp": dwp, "wg": dwg}
         if sums is not None:
@@ -179,6 +174,7 @@ def _with_scales(library: Library, stored: GatedOperands) -> Arrays:
     return x, wp, bp, wg, bg, mask, row_scales, weight_scales
 
 
+@precisions.from_keyword
 def gated_dual_proj(
     x: ArrayLike,
     wp: ArrayLike,
@@ -190,6 +186,7 @@ def gated_dual_proj(
     activation: str = "sigmoid",
     split: bool = False,
     channel_major: bool = False,
+    precision: jax.lax.PrecisionLike = None,
     implementation: str | None = None,
 ) -> Any:
     """mask * (x wp + bp) * activation(x wg + bg).
@@ -202,6 +199,7 @@ def gated_dual_proj(
         activation: "sigmoid", "swish", "gelu" (the tanh form, as jax.nn.gelu) or "relu".
         split: Give the two halves of the channels as two arrays.
         channel_major: Put the channel axis first.
+        precision: "tensorfloat32" lets float32 use the tensor cores.
         implementation: None, "xla", "sm70", "sm75", "sm80", or one of those three with "-host".
 
     Returns:

@@ -1,0 +1,94 @@
+"""A twin of JAX's `dot_general` primitive that differs only in its lowering.
+
+Its rules trace JAX's own, and put the twin in place of the matmuls that they make. So dtypes,
+shardings and derivatives are exactly those of `lax.dot_general`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from voltur._ops.matmul import lowering
+from voltur._ops.matmul.lowering import Choice
+
+STOCK = jax.lax.dot_general_p
+dot_general_p = Primitive("voltur_dot_general")
+
+
+def with_our_matmuls(
+    function: Callable[..., jax.Array], choose: Callable[[], Choice | None], *args: Any
+) -> jax.Array:
+    """Calls a function that has no jit or loop in it. `choose` runs only if a matmul suits us."""
+
+    def ours(equation: Any) -> Any:
+        suits = equation.primitive is STOCK and lowering.suits(
+            *(x.aval for x in (*equation.invars, *equation.outvars)), equation.params["precision"]
+        )
+        choice = choose() if suits else None
+        if choice is None:
+            return equation
+        return equation.replace(
+            primitive=dot_general_p, params=dict(equation.params, choice=choice)
+        )
+
+    traced = jax.make_jaxpr(function)(*args)
+    jaxpr = traced.jaxpr.replace(eqns=list(map(ours, traced.jaxpr.eqns)))
+    result: jax.Array = jax.core.eval_jaxpr(jaxpr, traced.consts, *args)[0]
+    return result
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _eagerly(lhs: jax.Array, rhs: jax.Array, params: Sequence[tuple[str, Any]]) -> Any:
+    return dot_general_p.bind(lhs, rhs, **dict(params))
+
+
+def _transpose(cotangent: Any, lhs: Any, rhs: Any, *, choice: Choice, **params: Any) -> list[Any]:
+    is_left = ad.is_undefined_primal(lhs)
+    unknown, known = (lhs, rhs) if is_left else (rhs, lhs)
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+
+    def pull_back(cotangent: jax.Array, known: jax.Array) -> Any:
+        def linear(x: jax.Array) -> Any:
+            return STOCK.bind(*((x, known) if is_left else (known, x)), **params)
+
+        return jax.linear_transpose(linear, unknown.aval)(cotangent)[0]
+
+    gradient = with_our_matmuls(pull_back, lambda: choice, cotangent, known)
+    return [gradient, None] if is_left else [None, gradient]
+
+
+def _batch(
+    args: Sequence[jax.Array], axes: Sequence[int | None], *, choice: Choice, **params: Any
+) -> tuple[jax.Array, int]:
+    mapped = jax.vmap(functools.partial(STOCK.bind, **params), tuple(axes))
+    return with_our_matmuls(mapped, lambda: choice, *args), 0
+
+
+def _lower(platform: str | None, context: Any, *args: Any, choice: Choice, **params: Any) -> Any:
+    # A process with a GPU may still place a computation on the CPU.
+    function = (
+        functools.partial(lowering.routed, choice, context.avals_out[0], **params)
+        if choice.is_named or platform == choice.library.platform
+        else functools.partial(STOCK.bind, **params)
+    )
+    return mlir.lower_fun(function, multiple_results=False)(context, *args)
+
+
+dot_general_p.def_impl(lambda lhs, rhs, **params: _eagerly(lhs, rhs, tuple(params.items())))
+dot_general_p.def_effectful_abstract_eval(
+    lambda *avals, choice, **params: STOCK.abstract_eval(*avals, **params)
+)
+ad.defjvp(
+    dot_general_p,
+    lambda tangent, lhs, rhs, **params: dot_general_p.bind(tangent, rhs, **params),
+    lambda tangent, lhs, rhs, **params: dot_general_p.bind(lhs, tangent, **params),
+)
+ad.primitive_transposes[dot_general_p] = _transpose
+batching.primitive_batchers[dot_general_p] = _batch
+for _platform in (None, "cpu", "cuda"):
+    mlir.register_lowering(dot_general_p, functools.partial(_lower, _platform), platform=_platform)
