@@ -43,6 +43,12 @@ def kernels(request):
     yield from placed(request.param)
 
 
+@pytest.fixture(params=[name for name in HOST + GPU if "sm80" not in name])
+def legacy(request):
+    """Those for tensor cores that take only float16."""
+    yield from placed(request.param)
+
+
 @pytest.fixture(params=["xla", *HOST, *GPU])
 def everywhere(request):
     """The same, and the reference."""

@@ -43,6 +43,20 @@ def assert_rows_close(actual, expected, times=1):
         assert not np.asarray(got)[~np.asarray(want).any(-1)].any()
 
 
+def assert_entries_close(actual, expected, squares, factors, sum_dtype):
+    """For a matmul. `squares` sums the squares of each entry's terms.
+
+    TF32 rounds both factors of a term to 11 bits, and bfloat16 rounds only the sum.
+    """
+    actual, finite = oracle.wide(actual), np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    of_terms = 3 * 2.0**-10 if "float32" in factors else 2.0**-14
+    of_sum = 2.0**-7 if sum_dtype == "bfloat16" else 2.0**-10
+    allowed = of_terms * np.sqrt(squares[finite]) + of_sum * np.abs(expected[finite])
+    allowed += 2.0**-25 if sum_dtype == "float16" else 0  # half of its least step
+    assert (np.abs(actual[finite] - expected[finite]) <= allowed).all()
+
+
 def assert_gradients_close(actual, expected):
     """For the gradients of float16 ops, whatever their own dtypes."""
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):

@@ -64,6 +64,12 @@ def _paged(batch: int, tokens: int) -> Call:
     return voltur.paged_attention, args
 
 
+def _matmul(dtype: str, left: tuple[int, int], right: tuple[int, int], axis: int = 1) -> Call:
+    """Ones, because a row of zeros needs no scale."""
+    dot = partial(voltur.dot_general, dimension_numbers=(((axis,), (0,)), ((), ())))
+    return dot, tuple(np.ones(shape, jax.numpy.dtype(dtype)) for shape in (left, right))
+
+
 def calls() -> dict[str, Call]:
     pair = (*(_fp16(384, 384, 4, 32) for _ in range(3)), _fp16(4, 384, 384))
     gated = (voltur.gated_dual_proj, (_fp16(PAIRS, 128), *_layer(128, 256), *_layer(128, 256)))
@@ -120,6 +126,10 @@ def calls() -> dict[str, Call]:
             voltur.mhc.post,
             (_fp16(8192, 4096), residual, _floats(8192, 4, 1), _floats(8192, 4, 4)),
         ),
+        "shallow matmul, bfloat16": _matmul("bfloat16", (PAIRS, 128), (128, 512)),
+        "shallow matmul, float32": _matmul("float32", (PAIRS, 128), (128, 128)),
+        "thin matmul, bfloat16": _matmul("bfloat16", (8, 4096), (4096, 14336)),
+        "deep matmul, float32": _matmul("float32", (PAIRS, 128), (PAIRS, 128), 0),
         "paged decoding": _paged(32, 1),
         "paged prefill": _paged(1, 4096),
     }

@@ -146,11 +146,14 @@ inline int streaming_splits(Architecture architecture, int multiprocessors,
   const auto time = [&](int64_t splits) {
     return divide_up(tiles * splits, at_once) * (divide_up(k_tiles, splits) + 2);
   };
-  // The partial sums stay under a quarter of what the blocks read in 16 bits.
+  // The partial sums stay under a quarter of what the blocks read in 16 bits. While L2 holds them,
+  // they may come to all of it.
   const int64_t rows = std::min<int64_t>(problem.rows, whole.tiles.rows());
   const int64_t columns = std::min<int64_t>(problem.columns, whole.tiles.columns());
-  const int64_t most = std::min({k_tiles, kMostWaves * at_once / tiles,
-                                 problem.depth * (rows + columns) / (8 * rows * columns)});
+  const int64_t read = 2 * problem.depth * (rows + columns);
+  const int64_t room = std::max(read / 4, std::min(read, (2 << 20) / tiles));
+  const int64_t most =
+      std::min({k_tiles, kMostWaves * at_once / tiles, room / (4 * rows * columns)});
   int64_t best = divide_up(k_tiles, kMostKTiles);
   for (int64_t splits = best + 1; splits <= most; ++splits) {
     if (time(splits) < time(best)) best = splits;

@@ -34,6 +34,7 @@ class MorphoAttention(_nnx.Module):
         dtype: DTypeLike = jnp.float16,
         *,
         rngs: _nnx.Rngs,
+        precision: jax.lax.PrecisionLike = None,
         implementation: str | None = None,
     ) -> None:
         gates = _checks.count("num_heads", num_heads), _checks.count("cube_m", cube_m)
@@ -44,7 +45,7 @@ class MorphoAttention(_nnx.Module):
         self.w_v = _nnx.Param(normal(rngs.params(), (dim, dim), jnp.float32))
         self.gate_q, self.gate_k = (_nnx.Param(jnp.ones(gates, jnp.float32)) for _ in range(2))
         self.num_heads, self.cube_m, self.scale, self.causal = num_heads, cube_m, scale, causal
-        self.dtype, self.implementation = dtype, implementation
+        self.dtype, self.precision, self.implementation = dtype, precision, implementation
 
     def __call__(self, x: jax.Array) -> jax.Array:
         x, w_phi, w_v = (y.astype(self.dtype) for y in (x, self.w_phi[...], self.w_v[...]))
@@ -52,6 +53,7 @@ class MorphoAttention(_nnx.Module):
             *(x, w_phi, self.gate_q[...], self.gate_k[...], w_v, self.num_heads, self.cube_m),
             scale=self.scale,
             causal=self.causal,
+            precision=self.precision,
             implementation=self.implementation,
         )
 

@@ -4,7 +4,7 @@ import re
 import jax
 import pytest
 from voltur import _plan
-from voltur._bench import alphafold_workloads, timing, workloads
+from voltur._bench import alphafold_workloads, matmul_workloads, timing, workloads
 from voltur._cli import bench, check, demo, main
 from voltur._testing import oracle
 
@@ -78,6 +78,34 @@ def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, cap
         assert ours["speedup"]["XLA"] == pytest.approx(row["peer_ms"]["XLA"] / ours["ms"])
     assert output == bench.render(report) + "\n"
     assert "3/8 gated" in progress
+
+
+@pytest.mark.parametrize(
+    ("make", "peers"),
+    [
+        (
+            lambda: matmul_workloads.matmul("brd,cbd->brc", "float32", b=2, r=20, d=16, c=12),
+            ["legacy XLA", "float16"],
+        ),
+        (
+            lambda: matmul_workloads.float32_attention(2, 24, 2, 8, True),
+            ["legacy XLA", "sm75-host, float16"],
+        ),
+    ],
+    ids=["matmul", "attention"],
+)
+def test_float32_is_held_against_legacy_xla_and_float16(host, monkeypatch, make, peers):
+    monkeypatch.setattr(timing, "BATCH_SECONDS", 0)
+    ceilings = {"copy_bytes_per_second": 1, "matrix_flops": 1}
+    ours = bench._measure(make(), [host.name], ceilings)["voltur"][host.name]
+    assert list(ours["speedup"]) == peers
+    assert 0 < ours["error"] < 1e-3
+
+
+def test_the_survey_of_matmuls_runs_only_by_name():
+    survey = bench.select(["survey"])
+    assert len(survey) == 120
+    assert not set(survey) & set(bench.select([]))
 
 
 def test_growth_measures_both_sizes(host, monkeypatch):

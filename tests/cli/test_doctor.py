@@ -74,6 +74,7 @@ def test_a_sound_machine(doctor, card, name):
         assert fact in output
     assert f"| layer_norm | float16, bfloat16, float32 | {name} | it suits the GPU |" in output
     assert f"float32 | xla | {name}: query is" in output
+    assert f"| dot_general | bfloat16, float32 | {name.replace('sm80', 'xla')} |" in output
 
 
 def test_no_gpu_is_no_problem(doctor):

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import pytest
 import slices
 import voltur
+from voltur._bench import matmul_workloads
 from voltur._testing.comparison import Sample
 from voltur._testing.draw import Draw
 from voltur._testing.samples import samples
@@ -79,7 +80,7 @@ class TestOps:
         sample = SAMPLES[label]
         compiled = with_gradients(card, sample)
         assert_calls_its_library(card, compiled)
-        if sample.args[0].dtype.name in HALF_DTYPES:
+        if sample.args[0].dtype.name in HALF_DTYPES or sample.tolerances["float32"] > 1e-5:
             assert off_the_tensor_cores(compiled) == []
 
     @pytest.mark.parametrize("dtype", HALF_DTYPES)
@@ -103,6 +104,41 @@ class TestOps:
         compiled = with_gradients(card, LARGE["gated_dual_proj"](Draw("bfloat16")), "xla")
         assert not hlo.handlers(compiled)
         assert off_the_tensor_cores(compiled)
+
+
+class TestMatmuls:
+    @staticmethod
+    def compiled(card, label, dtype):
+        equation, sizes = matmul_workloads.TARGETS[label]
+        shapes, numbers = matmul_workloads.operands_of(equation, **sizes)
+        args = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+        return compile_for(card, lambda a, b: voltur.dot_general(a, b, numbers), *args), args
+
+    @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+    @pytest.mark.parametrize("label", matmul_workloads.TARGETS)
+    def test_tensor_cores_and_temporary_memory(self, card, label, dtype):
+        """Which is at most the operands in float16, their scales, and the result."""
+        compiled, args = self.compiled(card, label, dtype)
+        assert_calls_its_library(card, compiled)
+        assert off_the_tensor_cores(compiled) == []
+        copies = sum(2 * x.size + 4 * x.size // min(x.shape[-2:]) for x in args)
+        assert temporary_bytes(compiled) <= copies + compiled.memory_analysis().output_size_in_bytes
+
+    @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+    @pytest.mark.parametrize("label", matmul_workloads.TARGETS)
+    def test_xla_copies_and_converts_nothing(self, card, label, dtype):
+        """But for the sum of a split depth, and a float32 result's scales."""
+        entry = list(hlo.computations(self.compiled(card, label, dtype)[0]).values())[-1]
+        passes = [x for x in entry.values() if x.opcode in ("fusion", "copy")]
+        assert len(passes) <= 1, passes
+
+    @pytest.mark.parametrize("op", list(LARGE)[:6] + ["morpho_attention"])
+    def test_float32_ops(self, card, op):
+        sample = LARGE[op](Draw("float32"))
+        sample.options["precision"] = "tensorfloat32"
+        compiled = with_gradients(card, sample)
+        assert_calls_its_library(card, compiled)
+        assert off_the_tensor_cores(compiled) == []
 
 
 def compiled_case(card, case, **options):

@@ -21,6 +21,10 @@ SAMPLES = [
     Draw().transition(5, 8, 6, "swiglu"),
     Draw().triangle_attention(5, 8, 4, node="ending"),
     Draw().triangle_multiplication(5, 8, 4),
+    Sample(
+        "dot_general",
+        (Draw().normal(3, 2, 4), Draw().normal(5, 4, 2), (((2,), (1,)), ((1,), (2,)))),
+    ),
     Draw().pre(3, 3, 8),
     Draw().morpho_attention(5, 8, 2, 3, causal=True),
     Draw().outer_product_mean(3, 5, 8, 4),
@@ -33,9 +37,7 @@ def test_against_central_differences(rng, sample):
     for name in sample.differentiable:
         step = 1e-6 * rng.standard_normal(gradients[name].shape)
         up, down = (
-            oracle.vjp(
-                sample.op, **sample.options | sample.arrays | {name: sample.arrays[name] + change}
-            )[0]
+            oracle.vjp(sample.op, **sample._arguments | {name: sample.arrays[name] + change})[0]
             for change in (step, -step)
         )
         leaves = zip(*map(jax.tree.leaves, (up, down, cotangent)), strict=True)

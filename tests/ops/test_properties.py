@@ -8,8 +8,11 @@ from random import Random
 import numpy as np
 import pytest
 from inputs import projection, qkv
-from support import normal
+from support import assert_entries_close, normal
+from voltur._testing import oracle
+from voltur._testing.comparison import Sample
 from voltur._testing.draw import Draw
+from voltur._testing.tape import wide
 
 HALF_DTYPES = ["float16", "bfloat16"]
 FLOATS = [*HALF_DTYPES, "float32"]
@@ -48,11 +51,20 @@ def size(random, least, most):
 
 @seeded(40)
 def test_attention(kernels, random, rng):
+    check_attention(kernels, random, rng, HALF_DTYPES)
+
+
+@seeded(10)
+def test_float32_attention(kernels, random, rng):
+    check_attention(kernels, random, rng, ["float32"], precision="tensorfloat32")
+
+
+def check_attention(kernels, random, rng, dtypes, **options):
     batch, key_heads, sharing = random.randint(1, 3), random.randint(1, 2), random.randint(1, 2)
     dim = random.choice([8, 16, 32, 64, size(random, 2, 64), size(random, 65, 256)])
     longest = random.choice([16, 150 if dim <= 64 else 50])
     heads, queries, keys = key_heads * sharing, size(random, 6, longest), size(random, 6, longest)
-    layout, dtype = random.choice(["seq", "heads"]), random.choice(HALF_DTYPES)
+    layout, dtype = random.choice(["seq", "heads"]), random.choice(dtypes)
     value_dim = maybe(random, lambda: size(random, 2, max(dim, 16)), 0.25) or dim
     operands = qkv(
         rng,
@@ -91,7 +103,54 @@ def test_attention(kernels, random, rng):
         sinks=maybe(random, lambda: normal(rng, heads, dtype=random.choice(FLOATS)), 0.3),
         logits_soft_cap=maybe(random, lambda: random.uniform(1, 30), 0.2),
         return_residual=random.random() < 0.3,
+        **options,
     )
+
+
+@seeded(40)
+def test_dot_general(legacy, random, rng):
+    def axes(letters, least, most):
+        """Up to two, whose sizes multiply to at most this."""
+        if least <= 1 and random.random() < 0.15:
+            return {}
+        minor = random.choice([None, None, 1, 2, 3, 8])
+        major = {letters[0]: max(1, size(random, least, max(most, 16)) // (minor or 1))}
+        return major if minor is None else major | {letters[1]: minor}
+
+    route = random.choice(["scaled", "shallow", "streaming", "mirrored"])
+    longest = 256 if route == "shallow" else random.choice([200, 200, 1200])
+    batch = {letter: random.randint(1, 3) for letter in "ab"[: random.randint(0, 2)]}
+    rows, columns = axes("mn", 1, 150), axes("pq", 1, 150)
+    depth = axes("kl", 8, longest)
+    sizes, operands, orders = batch | rows | depth | columns, [], []
+    for free in (rows, columns):
+        groups = [batch, *random.sample([free, depth], 2)]
+        order = [letter for group in groups for letter in group]
+        orders.append(random.choice([order, random.sample(order, len(order))]))
+        dtype = random.choice(["bfloat16", "float32"] + ["float16"] * (free is columns))
+        operands.append(normal(rng, *map(sizes.get, orders[-1]), dtype=dtype))
+    numbers = [
+        [[order.index(letter) for letter in letters] for order in orders]
+        for letters in (random.sample(list(group), len(group)) for group in (depth, batch))
+    ]
+    result = random.choice(["bfloat16", "float32"])
+    if operands[0].dtype == operands[1].dtype:
+        result = random.choice([None, None, result])
+    options = {"route": route, "preferred_element_type": result}
+    sample = Sample("dot_general_by_route", (*operands, numbers), options)
+    tiny = operands[1].dtype != "float16" and random.random() < 0.5
+    expected, cotangent, gradients = sample.expected(1e-12 if tiny else 1)
+    program = sample.program(legacy.name, sample.differentiable)
+    actual, pulled = legacy.jit(program, sample.arrays, cotangent)
+
+    squares, pull_back = oracle.vjp("dot_general", *(wide(x) ** 2 for x in operands), numbers)
+    dtypes = [x.dtype for x in (*operands, cotangent)]
+    assert_entries_close(actual, expected, squares, dtypes[:2], dtypes[2])
+    for side, (name, squares) in enumerate(pull_back(wide(cotangent) ** 2).items()):
+        # JAX rounds a gradient to the result's dtype first.
+        rounded = "bfloat16" if "bfloat16" in (dtypes[side], dtypes[2]) else dtypes[side]
+        factors = dtypes[1 - side], dtypes[2]
+        assert_entries_close(pulled[name], gradients[name], squares, factors, rounded)
 
 
 @seeded(15)

@@ -45,6 +45,22 @@ VOLTUR_PROBE fragment_mma(Arguments args) {
   }
 }
 
+// c + a * b^T from the same tiles, in the order of mma.sync's slots.
+VOLTUR_PROBE fragment_abt_in_mma_order(Arguments args) {
+  using Tile = FragmentTile<32, 64>;
+  const FragmentLayout layout(kScratch);
+  const Tile a{0}, b{Tile::kBytes};
+  fill(a, args.a);
+  fill(b, args.b);
+  Fragment c = load_stated(layout, args.c);
+  mma_fragments<Half, false, true>(c, load_fragment<true, false>(a, 16, 32, 16),
+                                   load_fragment<false, true>(b, 16, 32, 16));
+  c = layout.in_mma_order(c, kScratch);
+  float* out = static_cast<float*>(args.out) + (block_index() * kWarpSize + lane_index()) * 8;
+#pragma unroll
+  for (int s = 0; s < 8; ++s) global_store(out + s, c.slot[s]);
+}
+
 // The 16 x 64 tile a, with c rounded into its last 16 columns.
 template <class T>
 VOLTUR_PROBE fragment_store(Arguments args) {

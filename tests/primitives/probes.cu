@@ -38,6 +38,7 @@ Kernel find_probe(const std::string& name) {
   MATMUL_PROBES(Half);
   TYPE_PROBES(Half);
   TYPE_PROBES(BFloat);
+  PROBE(fragment_abt_in_mma_order);
   PROBE(shuffles);
   PROBE(votes);
   PROBE(reductions<4>);

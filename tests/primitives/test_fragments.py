@@ -53,6 +53,17 @@ def test_store_rounds_a_fragment_and_touches_nothing_else(probe, element, rng):
         assert_array_equal(actual, expected.view("uint16"))
 
 
+@on()
+def test_a_transposed_right_operand_and_the_order_of_mma(probe, rng):
+    a, b, c = integers(rng, 3, 16, 16)
+    left, right = (in_tile(x, rng).astype("float16") for x in (a, b))
+    rows, columns = ptx.m16n8k16().c
+    expected = (c + a @ b.T)[np.hstack([rows, rows]), np.hstack([columns, columns + 8])]
+    name = "fragment_abt_in_mma_order"
+    for actual in probe(name, (2, 32, 8), "float32", a=left, b=right, c=c, blocks=2):
+        assert_array_equal(actual, expected)
+
+
 @on(75, 80)
 def test_a_fragment_is_two_m16n8_accumulators(probe):
     rows, columns = ptx.m16n8k16().c

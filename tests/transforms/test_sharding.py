@@ -5,13 +5,15 @@ import socket
 import subprocess
 import sys
 
+import pytest
 from apart import run_apart
 from support import ROOT
 
 
-def test_the_rules_on_four_devices():
+@pytest.mark.parametrize("tests", ["sharded", "sharded_matmul"])
+def test_the_rules_on_four_devices(tests):
     """JAX fixes the number of CPU devices at its start, so these take a process of their own."""
-    run_apart("transforms/sharded.py", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
+    run_apart(f"transforms/{tests}.py", JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4")
 
 
 WORKER = """

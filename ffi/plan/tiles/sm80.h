@@ -17,6 +17,7 @@ inline constexpr AttentionTiles kAttention[] = {
   {kForward,  32, kNone,      1,   32,    4,     3,  32,     1,   0,     2,   0,    0,    1,    1},
   {kForward,  64, kNone,      0,   32,    4,     2,  32,     1,   2,     2,   0,    0,    1,    1},
   {kForward, 128, kNone,      0,   32,    4,     2,  32,     1,   0,     2,   0,    0,    1,    1},
+  {kForward, 128, kNone,      1,   16,    4,     2,  32,     1,   2,     2,   0,    0,    1,    1},
   {kForward, 256, kNone,      0,   16,    4,     2,  32,     1,   2,     2,   0,    0,    1,    2},
   {kForward,   8, kAligned,   0,   32,    2,     3,  32,     1,   2,     2,   0,    0,    2,    1},
   {kForward,  16, kAligned,   0,   32,    2,     3,  32,     1,   2,     2,   0,    0,    2,    1},

@@ -1,7 +1,7 @@
 """What the benchmark times."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 import jax
@@ -13,6 +13,10 @@ from voltur._testing.tape import PyTree
 
 Call = tuple[Callable[..., PyTree], tuple[PyTree, ...]]
 
+# The peer that computes as XLA does on a V100 and a T4, and the options that it compiles with.
+LEGACY = "legacy XLA"
+COMPILER_OPTIONS = {LEGACY: {"xla_gpu_enable_triton_gemm": False}}
+
 
 @dataclass
 class Problem:
@@ -23,6 +27,8 @@ class Problem:
     operations: float
     # The error of a result, on a sample that float64 on the CPU can afford.
     error: Callable[[PyTree], float]
+    # Other calls of ours, which each library is held against. They too take `implementation`.
+    own_peers: dict[str, Call] = field(default_factory=dict)
 
 
 def normal(seed: int, *shape: int, dtype: DTypeLike) -> jax.Array:
@@ -45,6 +51,8 @@ def with_backward(problem: Problem, count: int, work: float) -> Problem:
     problem.operations *= work
     for calls in problem.peers.values():
         calls[:] = [(trained(function, count), args) for function, args in calls]
+    for name, (function, args) in problem.own_peers.items():
+        problem.own_peers[name] = trained(function, min(count, len(args))), args
     return problem
 
 

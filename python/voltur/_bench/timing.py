@@ -32,22 +32,24 @@ def seconds_per_call(function: Callable[..., PyTree], *args: PyTree) -> float:
 
 
 def device_seconds(
-    function: Callable[..., PyTree], compiled: Callable[..., PyTree], *args: PyTree
+    function: Callable[..., PyTree], compiled: Callable[..., PyTree], *args: PyTree, **options: Any
 ) -> float:
     """A short function runs several times in a program, or Python would be timed."""
     seconds = seconds_per_call(compiled, *args)
     if seconds > SHORT_SECONDS:
         return seconds
     # Separate parameters, so that XLA cannot see that the calls are the same.
-    repeated = jax.jit(lambda sets: [function(*each) for each in sets])
+    repeated = jax.jit(lambda sets: [function(*each) for each in sets], compiler_options=options)
     return seconds_per_call(repeated, [args] * REPEATS) / REPEATS
 
 
-def cost(function: Callable[..., PyTree], args: Sequence[PyTree]) -> tuple[float, float, PyTree]:
-    """Seconds, megabytes of temporary memory, and the compiled function."""
-    compiled = jax.jit(function).lower(*args).compile()
+def cost(
+    function: Callable[..., PyTree], args: Sequence[PyTree], **options: Any
+) -> tuple[float, float, PyTree]:
+    """Seconds, megabytes of temporary memory, and the function compiled with these options."""
+    compiled = jax.jit(function, compiler_options=options).lower(*args).compile()
     memory: Any = compiled.memory_analysis()
-    seconds = device_seconds(function, compiled, *args)
+    seconds = device_seconds(function, compiled, *args, **options)
     return seconds, memory.temp_size_in_bytes / 1e6, compiled
 
 

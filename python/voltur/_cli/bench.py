@@ -12,7 +12,8 @@ import jax
 
 import voltur
 from voltur._bench import timing
-from voltur._bench.problem import Call, Problem
+from voltur._bench.matmul_workloads import SURVEY
+from voltur._bench.problem import COMPILER_OPTIONS, Call, Problem
 from voltur._bench.workloads import WORKLOADS
 from voltur._cli import demo, terminal
 from voltur._runtime import dispatch
@@ -25,7 +26,7 @@ def _fastest(peer: str, calls: Sequence[Call]) -> tuple[float, float] | None:
     costs = []
     for function, args in calls:
         try:
-            costs.append(timing.cost(function, args)[:2])
+            costs.append(timing.cost(function, args, **COMPILER_OPTIONS.get(peer, {}))[:2])
         except Exception as error:  # XLA's logits outgrow a 16 GB card, and peers fail in many ways
             print(f"\n{peer} failed: {str(error).partition(chr(10))[0]}", file=sys.stderr)
     return min(costs, default=None)
@@ -35,6 +36,10 @@ def _measure(problem: Problem, names: Sequence[str], ceilings: dict[str, float])
     peers = {peer: _fastest(peer, calls) for peer, calls in problem.peers.items()}
     ours = {}
     for name in names:
+        peers |= {
+            f"{name}, {label}": _fastest(label, [(functools.partial(f, implementation=name), args)])
+            for label, (f, args) in problem.own_peers.items()
+        }
         function = functools.partial(problem.function, implementation=name)
         seconds, megabytes, compiled = timing.cost(function, problem.args)
         output = compiled(*problem.args)
@@ -98,7 +103,9 @@ def select(words: Sequence[str]) -> list[str]:
     for word in words:
         if not any(word in name for name in WORKLOADS):
             raise ValueError(f"no workload's name holds {word!r}; see `voltur bench --list`")
-    return [name for name in WORKLOADS if not words or any(word in name for word in words)]
+    if not words:
+        return [name for name in WORKLOADS if not name.startswith(SURVEY)]
+    return [name for name in WORKLOADS if any(word in name for word in words)]
 
 
 def main(words: Sequence[str], implementations: Sequence[str], json_path: str | None) -> int:

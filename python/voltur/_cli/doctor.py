@@ -128,13 +128,21 @@ def _route(sample: Sample, dtype: str) -> list[str]:
     return [name, "VOLTUR_IMPLEMENTATION names it" if requested else "it suits the GPU"]
 
 
+def _matmul_route(anywhere: Sample) -> list[str]:
+    """`anywhere` is a call that every library takes."""
+    name, why = _route(anywhere, "float32")
+    if name.startswith("sm80"):
+        name, why = "xla", "this GPU's tensor cores take them as they are"
+    return ["dot_general", "bfloat16, float32", name, why]
+
+
 def _routes() -> str:
     by_op = {
         sample.op: sample
         for sample in reversed(samples().values())
-        if sample.op != "outer_product_mean"
+        if sample.op not in ("outer_product_mean", "dot_general_by_route")
     }
-    rows = []
+    rows = [_matmul_route(by_op["layer_norm"])]
     for op, sample in sorted(by_op.items()):
         dtypes: dict[tuple[str, ...], list[str]] = {}
         for dtype in checks.KERNEL_FLOATS:

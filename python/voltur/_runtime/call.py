@@ -110,9 +110,11 @@ class _Route:
         axes: tuple[Sequence[Axes], Sequence[Axes]],
         arrays: Arrays,
     ) -> Arrays:
+        operands, results = ([("group", *names) for names in each] for each in axes)
+
         def wrap(function: Function) -> Function:
             local = batching.per_group(usual_promotion()(function))
-            return batching.grouped(sharding.partitioned(local, *axes, self.library))
+            return batching.grouped(sharding.partitioned(local, operands, results, self.library))
 
         arrays = guards.first_order_only(self.caller, arrays)
         if self.name is not None:

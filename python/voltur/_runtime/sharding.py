@@ -1,9 +1,9 @@
-"""Runs a function of grouped arrays on each device's shard, on any kind of mesh."""
+"""Runs a function of arrays on each device's shard, on any kind of mesh."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import starmap
+from itertools import chain, starmap
 from typing import Any
 
 import jax
@@ -28,6 +28,11 @@ from voltur._runtime.loader import Library
 # result of that length is summed. So a paged op lists its pools first: they are never copied.
 Axes = tuple[str | None, ...]
 _Specs = tuple[PartitionSpec, ...]
+# A name, and the mesh axes over which some array has it split.
+Split = tuple[str | None, tuple[str, ...]]
+# From the splits of each operand, and of each result as far as they are known, to all in the order
+# in which they decide. Without one, earlier operands decide.
+Ranking = Callable[[Sequence[Sequence[Split]]], Iterable[Split]]
 
 
 def row_axes(count: int) -> Axes:
@@ -97,14 +102,13 @@ class _Splitter:
         axes: Sequence[Axes],
         shapes: Sequence[jax.ShapeDtypeStruct],
         count: int,
+        ranking: Ranking | None,
     ) -> None:
         """`axes` and `shapes` are those of the `count` operands and then of the results."""
         self._function, self._count = function, count
+        self._ranking = ranking or (lambda splits: chain(*splits[:count]))
         self._axes = [
-            [
-                (name if size > 1 else None, size)
-                for name, size in zip(("group", *names), x.shape, strict=True)
-            ]
+            [(name if size > 1 else None, size) for name, size in zip(names, x.shape, strict=True)]
             for names, x in zip(axes, shapes, strict=True)
         ]
         self._limits: dict[str, int] = {}
@@ -115,16 +119,16 @@ class _Splitter:
     def split(
         self, mesh: Mesh | AbstractMesh, specs: Sequence[Sequence[object]]
     ) -> tuple[Callable[..., Arrays], _Specs, _Specs]:
-        """The local function and the specs of its operands and results. Earlier operands decide."""
+        """The local function, and the specs of its operands and results."""
+        splits = [
+            [(name, _mesh_axes(entry)) for (name, _), entry in zip(axes, spec, strict=False)]
+            for axes, spec in zip(self._axes, specs, strict=False)
+        ]
         chosen: dict[str | None, tuple[str, ...]] = {}
-        for axes, spec in zip(self._axes, specs, strict=False):
-            for (name, _), entry in zip(axes, spec, strict=False):
-                over = tuple(
-                    a for a in _mesh_axes(entry) if not any(a in c for c in chosen.values())
-                )
-                fits = name and self._limits[name] % math.prod(mesh.shape[a] for a in over) == 0
-                if over and fits:
-                    chosen.setdefault(name, over)
+        for name, wanted in self._ranking(splits):
+            over = tuple(a for a in wanted if not any(a in c for c in chosen.values()))
+            if over and name and self._limits[name] % math.prod(mesh.shape[a] for a in over) == 0:
+                chosen.setdefault(name, over)
 
         devices = {name: math.prod(mesh.shape[a] for a in over) for name, over in chosen.items()}
         uneven = [
@@ -178,9 +182,9 @@ class _Splitter:
 
     def automatic(self, arrays: Sequence[jax.Array]) -> Arrays:
         def partition(
-            mesh: Mesh, operands: Sequence[jax.ShapeDtypeStruct], results: object
+            mesh: Mesh, operands: Sequence[jax.ShapeDtypeStruct], results: Sequence[Any] = ()
         ) -> tuple[object, ...]:
-            local, *specs = self.split(mesh, [_spec(mesh, x) for x in operands])
+            local, *specs = self.split(mesh, [_spec(mesh, x) for x in (*operands, *results)])
             inward, outward = (tuple(NamedSharding(mesh, s) for s in each) for each in specs)
             return mesh, local, outward, inward
 
@@ -188,14 +192,17 @@ class _Splitter:
         call = custom_partitioning(lambda *arrays: jax.jit(self._function)(arrays))
         call.def_partition(
             partition,
-            infer_sharding_from_operands=lambda *args: partition(*args)[2],
+            infer_sharding_from_operands=lambda mesh, operands, _: partition(mesh, operands)[2],
             decode_shardings=False,
             sharding_rule=self.rule(),
         )
         return tuple(call(*arrays))
 
-    def explicit(self, mesh: AbstractMesh, arrays: Sequence[jax.Array]) -> Arrays:
-        local, inward, outward = self.split(mesh, [jax.typeof(x).sharding.spec for x in arrays])
+    def explicit(
+        self, mesh: AbstractMesh, arrays: Sequence[jax.Array], results: Sequence[Any]
+    ) -> Arrays:
+        types = *map(jax.typeof, arrays), *results
+        local, inward, outward = self.split(mesh, [kind.sharding.spec for kind in types])
         arrays = [_reshard(x, NamedSharding(mesh, s)) for x, s in zip(arrays, inward, strict=True)]
         # No names stand for all the axes that an enclosing vmap has not taken.
         explicit = _of_type(mesh, AxisType.Explicit)
@@ -220,8 +227,15 @@ def _reshard(x: jax.Array, sharding: NamedSharding) -> jax.Array:
 
 
 def partitioned(
-    function: Function, operand_axes: Sequence[Axes], result_axes: Sequence[Axes], library: Library
+    function: Function,
+    operand_axes: Sequence[Axes],
+    result_axes: Sequence[Axes],
+    library: Library,
+    ranking: Ranking | None = None,
+    result_types: Sequence[Any] = (),
 ) -> Function:
+    """On an explicit mesh, `result_types` tell the ranking how the results are to be split."""
+
     def local(arrays: Arrays) -> Arrays:
         return varying_alike((*function(varying_alike(arrays)), *arrays))[: len(result_axes)]
 
@@ -241,8 +255,12 @@ def partitioned(
         results = jax.eval_shape(function, bare)
         pairs = zip((*operand_axes, *result_axes), (*arrays, *results), strict=True)
         axes, shapes = zip(*((a, x) for a, x in pairs if x is not None), strict=True)
-        splitter = _Splitter(flat, axes, shapes, len(operands))
-        leaves = splitter.explicit(mesh, operands) if explicit else splitter.automatic(operands)
+        splitter = _Splitter(flat, axes, shapes, len(operands), ranking)
+        leaves = (
+            splitter.explicit(mesh, operands, result_types)
+            if explicit
+            else splitter.automatic(operands)
+        )
         return tuple(jax.tree.unflatten(jax.tree.structure(results), leaves))
 
     return call

@@ -1,6 +1,9 @@
 """What a `dot_general` becomes in the compiled program: ours on each device's shard, or XLA's."""
 
+import functools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import jax
@@ -8,10 +11,10 @@ import jax.numpy as jnp
 
 from voltur._ops.matmul import calls, routes
 from voltur._ops.matmul.problem import DimensionNumbers, Problem, free_axes
-from voltur._runtime import batching, call, precisions, sharding
+from voltur._runtime import call, precisions, sharding
 from voltur._runtime.batching import Arrays, present
 from voltur._runtime.loader import Library
-from voltur._runtime.sharding import Axes
+from voltur._runtime.sharding import Axes, Split
 
 _FLOATS = {jnp.dtype(name) for name in ("float16", "bfloat16", "float32")}
 
@@ -48,6 +51,23 @@ def _axes(ranks: tuple[int, int], numbers: DimensionNumbers) -> tuple[list[Axes]
     return list(operands), [tuple(result)]
 
 
+def _ranked(
+    sizes: Sequence[int], result_size: int, splits: Sequence[Sequence[Split]]
+) -> Iterable[Split]:
+    """As XLA chooses: what the operands agree on, then the result, then the larger operand."""
+    left, right, *results = splits
+
+    def is_cheap(split: Split) -> bool:
+        """Where the result lacks a split, either it or the operands are gathered."""
+        gathered = sum(size for size, x in zip(sizes, (left, right), strict=True) if split in x)
+        lacks = any((split[0], ()) in result for result in results)
+        return not lacks or result_size <= gathered
+
+    agreed = (split for split in left if split in right)
+    operands = (left, right) if sizes[0] >= sizes[1] else (right, left)
+    return filter(is_cheap, chain(agreed, *results, *operands))
+
+
 def routed(choice: Choice, result: Any, lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array:
     """`params` are those of JAX's primitive, and `result` is the type of its result."""
     library, numbers = choice.library, params["dimension_numbers"]
@@ -72,6 +92,8 @@ def routed(choice: Choice, result: Any, lhs: jax.Array, rhs: jax.Array, **params
     if not gains(lhs, rhs):
         plain: jax.Array = jax.lax.dot_general_p.bind(lhs, rhs, **params)
         return plain
+
     axes = _axes((lhs.ndim, rhs.ndim), numbers)
-    split = sharding.partitioned(batching.per_group(on_one_device), *axes, library)
-    return present(sharding.sharded_as(batching.grouped(split)((lhs, rhs))[0], result))
+    ranking = functools.partial(_ranked, (lhs.size, rhs.size), result.size)
+    (y,) = sharding.partitioned(on_one_device, *axes, library, ranking, [result])((lhs, rhs))
+    return present(sharding.sharded_as(y, result))

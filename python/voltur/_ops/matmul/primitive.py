@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -90,5 +91,7 @@ ad.defjvp(
 )
 ad.primitive_transposes[dot_general_p] = _transpose
 batching.primitive_batchers[dot_general_p] = _batch
+# As custom_partitioning does, which the lowering uses. JAX has no public way to say so.
+prim_requires_devices_during_lowering.add(dot_general_p)
 for _platform in (None, "cpu", "cuda"):
     mlir.register_lowering(dot_general_p, functools.partial(_lower, _platform), platform=_platform)

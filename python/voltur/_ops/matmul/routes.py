@@ -27,6 +27,8 @@ LAUNCH_SECONDS = 8e-6
 # The shares of those rates that each way is taken to reach.
 OUR_BANDWIDTH, XLA_BANDWIDTH = 0.8, 0.6
 SHALLOW_FLOPS, STREAMING_FLOPS = 0.7, 0.5
+# The share of the shorter of memory time and arithmetic time that the longer does not hide.
+EXPOSED = 0.2
 # An estimate must be below this share of XLA's, because both are rough.
 WORTHWHILE = 0.85
 # Below this, float32 units keep up with memory, and XLA can fuse the matmul with its neighbours.
@@ -47,8 +49,11 @@ class _Estimates:
         self.operands = problem.left, problem.right
         self.result_bytes = self.entries * problem.dtype.itemsize
 
-    def kernel(self, moved: float, arithmetic: float = 0) -> float:
-        return LAUNCH_SECONDS + max(moved / (OUR_BANDWIDTH * self.rates.bytes), arithmetic)
+    def kernel(
+        self, moved: float, arithmetic: float = 0, bandwidth: float = OUR_BANDWIDTH
+    ) -> float:
+        parts = moved / (bandwidth * self.rates.bytes), arithmetic
+        return LAUNCH_SECONDS + max(parts) + EXPOSED * min(parts)
 
     def scaling(self, operand: Layout) -> float:
         return self.kernel(operand.bytes + 2 * operand.size)
@@ -61,11 +66,7 @@ class _Estimates:
             wide = 4 * (sum(x.size for x in self.operands) + self.entries)
             moved, passes = wide, 3 * (wide - moved)
         arithmetic = 2 * self.entries * self.depth / self.rates.float32_flops
-        return (
-            LAUNCH_SECONDS
-            + passes / self.rates.bytes
-            + max(moved / (XLA_BANDWIDTH * self.rates.bytes), arithmetic)
-        )
+        return passes / self.rates.bytes + self.kernel(moved, arithmetic, XLA_BANDWIDTH)
 
     def scaled(self) -> float:
         moved = 2 * sum(x.size for x in self.operands) + self.result_bytes
