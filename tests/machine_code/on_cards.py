@@ -132,7 +132,7 @@ class TestMatmuls:
         passes = [x for x in entry.values() if x.opcode in ("fusion", "copy")]
         assert len(passes) <= 1, passes
 
-    @pytest.mark.parametrize("op", list(LARGE)[:6] + ["morpho_attention"])
+    @pytest.mark.parametrize("op", [*list(LARGE)[:6], "morpho_attention"])
     def test_float32_ops(self, card, op):
         sample = LARGE[op](Draw("float32"))
         sample.options["precision"] = "tensorfloat32"

@@ -1,4 +1,4 @@
-"""`voltur.dot_general` means what `lax.dot_general` means, and takes the route that suits a shape."""
+"""`voltur.dot_general` means what `lax.dot_general` does, and routes a matmul by its shape."""
 
 import functools
 import re

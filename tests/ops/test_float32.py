@@ -66,7 +66,7 @@ def test_a_bad_precision():
 
 @pytest.mark.parametrize("lengths", [(70, 90), (3, 4)])
 def test_attention_rows_of_any_size(kernels, rng, lengths):
-    """Queries and keys far outside float16's range, and each head's values of a size of their own."""
+    """Queries and keys far outside float16's range, and values whose size differs by head."""
     q, k, v = qkv(rng, 2, 4, *lengths, dtype="float32")
     args = times(q, 1e15), times(k, 1e-15), times(v, sizes(4, 15)[:, None])
     sample = Sample("dot_product_attention", args, TF32)

@@ -111,13 +111,13 @@ def test_one_build_runs_on_the_oldest_and_the_newest_jax(fresh, version, jax):
     assert "cases pass." in check
     # Calls that name no implementation pass through every layer of the wrapper.
     run_tests = ("-m", "pytest", "-p", "no:cacheprovider", "-k")
-    names = ("transforms", "sharding", "dispatch")
+    names = ("transforms", "matmul_transforms", "sharding", "dispatch")
     tests = [ROOT / f"tests/transforms/test_{name}.py" for name in names]
     tests.append(ROOT / "tests/packaging/test_loader.py")
     environment.run(*run_tests, "not sm70 and not sm80 and not four_devices", *tests)
-    environment.run(
-        *run_tests, "not sm75", ROOT / "tests/transforms/sharded.py", JAX_NUM_CPU_DEVICES="4"
-    )
+    for name, chosen in (("sharded", "not sm75"), ("sharded_matmul", "not sm70")):
+        file = ROOT / f"tests/transforms/{name}.py"
+        environment.run(*run_tests, chosen, file, JAX_NUM_CPU_DEVICES="4")
 
 
 def test_source_builds(fresh):

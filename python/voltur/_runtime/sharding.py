@@ -288,7 +288,7 @@ def varying_alike(arrays: Arrays) -> Arrays:
 
 
 def sharded_as(x: Maybe, kind: Any) -> Maybe:
-    """On an explicit mesh, a sharding is part of the type, as a gradient's is that of its primal."""
+    """With the sharding of this type. On an explicit mesh, a sharding is part of the type."""
     if x is None or jax.typeof(x).sharding.spec == kind.sharding.spec:
         return x
     return _reshard(x, kind.sharding)

@@ -61,7 +61,7 @@ class _Calls:
             shape = self.batch, self.rows, self.columns
             return self._call("matmul_restore", (rows, columns, product), shape, jnp.bfloat16)
         product = self._call("matmul_mend", (rows, columns, product), product.shape, jnp.float32)
-        # XLA fuses this into whatever reads the result. Lossy rows and columns have their true size.
+        # XLA fuses this into the result's reader. Lossy rows and columns have their true size.
         rows, columns = rows[:, :, None], columns[:, None]
         scales = (jax.lax.bitcast_convert_type(x, jnp.float32) for x in (rows, columns))
         return jnp.where((rows | columns) < 0, product, scaling.restored(product, *scales))
