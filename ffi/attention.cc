@@ -7,22 +7,25 @@ namespace {
 using namespace attention_arrays;
 using plan::Pass;
 
-constexpr size_t kCommonOperands = 11;
+// The operands that come first in the forward and the backward calls, as AttentionArguments
+// describes them. The bias and the masks broadcast over any axis, and the bias's rows may be padded
+// to a multiple of 8.
+// clang-format off
+enum : size_t {
+  kQuery, kKey, kValue, kBias, kMask, kKeyMask, kQueryLengths, kKeyLengths, kKeyAmaxes, kScale,
+  kQueryOffset, kQuerySegments, kKeySegments, kSeeds, kKept, kRanges, kSection, kCommonOperands
+};
+// clang-format on
 
-// The operands that come first in the forward and the backward calls: query, key, value, bias, a
-// mask that differs among the queries, a mask of the keys that any query sees, the lengths of the
-// queries and the keys, the keys' amaxes, a factor of the scale, and the first column of the
-// section to sum over. The bias and the masks broadcast over any axis, and the bias's rows may be
-// padded to a multiple of 8.
 struct Common {
   Common(const Call& call, const Buffer& result, Dtype dtype)
-      : query(slot_or_whole(call, 0, "query", kFloatDtypes, 0)),
-        key(slot_or_whole(call, 1, "key", kFloatDtypes, 1).required()),
-        amaxes(call.operand(8, "key amaxes", kRank, {Dtype::kInt32})),
+      : call(call),
+        query(slot_or_whole(call, kQuery, "query", kFloatDtypes, 0)),
+        key(slot_or_whole(call, kKey, "key", kFloatDtypes, 1).required()),
+        amaxes(call.operand(kKeyAmaxes, "key amaxes", kRank, {Dtype::kInt32})),
         layout(call, result, query) {
-    const Buffer value = slot_or_whole(call, 2, "value", {key.dtype()}, 2).required();
-    const Buffer bias = call.operand(3, "bias", kRank, kFloatDtypes);
-    const Buffer mask = call.operand(4, "mask", kRank, {Dtype::kBool});
+    const Buffer value = slot_or_whole(call, kValue, "value", {key.dtype()}, 2).required();
+    const Buffer bias = call.operand(kBias, "bias", kRank, kFloatDtypes);
     problem = {layout.groups,     layout.batch,       layout.heads(query),
                layout.heads(key), layout.rows(query), layout.rows(key),
                query.size(4),     value.size(4),      static_cast<float>(call.number("scale"))};
@@ -44,36 +47,64 @@ struct Common {
 
     const int64_t padded_keys = plan::round_up(args.keys, plan::kChunkElements);
     const bool chunked_bias = bias.size(4) == padded_keys;
-    const auto per_score = [&](int64_t keys) {
-      return Sizes{or_one(args.heads), or_one(args.queries), or_one(keys)};
-    };
-    args.bias = layout.table<const void>(bias, or_one(args.batch),
-                                         per_score(chunked_bias ? padded_keys : args.keys));
-    args.mask = layout.table<const uint8_t>(mask, or_one(args.batch), per_score(args.keys));
-    args.key_mask = layout.table<const uint8_t>(call.operand(5, "key mask", kRank, {Dtype::kBool}),
-                                                or_one(args.batch),
-                                                {or_one(args.heads), {1}, or_one(args.keys)});
-    args.query_lengths = layout.lengths(call, 6, "query_seq_lengths");
-    args.key_lengths = layout.lengths(call, 7, "key_value_seq_lengths");
+    args.bias = layout.table<const void>(
+        bias, or_one(args.batch),
+        {or_one(args.heads), or_one(args.queries), or_one(chunked_bias ? padded_keys : args.keys)});
+    args.bias_has_pairs = bias.present() && bias.size(4) % 2 == 0;
+    args.key_mask = layout.table<const uint8_t>(
+        call.operand(kKeyMask, "key mask", kRank, {Dtype::kBool}), or_one(args.batch),
+        {or_one(args.heads), {1}, or_one(args.keys)});
+    args.query_lengths = layout.lengths(call, kQueryLengths, "query_seq_lengths");
+    args.key_lengths = layout.lengths(call, kKeyLengths, "key_value_seq_lengths");
     args.key_amaxes = layout.amaxes<const uint32_t>(amaxes, args.key_heads, args.keys);
-    args.section = layout.lengths(call, 10, "section");
+    args.section = layout.lengths(call, kSection, "section");
     args.section_columns = plan::kMaxAxis;
     args.scale = problem.scale;
     args.scale_factor = layout.table<const float>(
-        call.operand(9, "scale", kRank, {Dtype::kFloat32}), {1}, {{1}, {1}, {1}});
+        call.operand(kScale, "scale", kRank, {Dtype::kFloat32}), {1}, {{1}, {1}, {1}});
     args.dtype = dtype;
-    args.bias_dtype = bias.dtype();
+    args.bias_dtype = bias.present() ? bias.dtype() : Dtype::kFloat32;
     args.soft_cap = call.number("soft_cap");
     args.band = {-call.integer("before", -plan::kMaxAxis, plan::kMaxAxis),
                  call.integer("after", -plan::kMaxAxis, plan::kMaxAxis)};
+    read_general_terms();
 
-    problem.is_capped = args.soft_cap != 0;
     problem.is_bfloat16 = dtype == Dtype::kBFloat16;
     problem.is_float32 = dtype == Dtype::kFloat32;
     problem.has_bias = bias.present();
     problem.bias_is_aligned = bias.dtype() == dtype && !problem.is_float32 &&
                               bias.size(3) == args.queries && chunked_bias;
     problem.bias_varies_by_batch = bias.size(1) > 1;
+  }
+
+  template <class T>
+  Strided<const T> integers(size_t index, const char* name, const Sizes& sizes) const {
+    return layout.table<const T>(call.operand(index, name, kRank, {Dtype::kInt32}),
+                                 or_one(args.batch), sizes);
+  }
+
+  void read_general_terms() {
+    const Sizes words{or_one(args.heads), or_one(plan::divide_up(args.queries, plan::kWarpSize)),
+                      or_one(args.keys)};
+    args.mask = integers<uint32_t>(kMask, "mask", words);
+    args.kept = integers<uint32_t>(kKept, "kept weights", words);
+    args.seeds = integers<uint32_t>(kSeeds, "seeds", {or_one(args.heads), {1}, {2}});
+    args.query_segments = integers<int>(kQuerySegments, "segments", {{1}, {args.queries}, {1}});
+    args.key_segments = integers<int>(kKeySegments, "segments", {{1}, {1}, {args.keys}});
+    require(!args.query_segments.data == !args.key_segments.data, "segments come as a pair");
+    args.query_offset = layout.lengths(call, kQueryOffset, "query_offset");
+
+    const double rate = call.number("dropout_rate");
+    args.drops = args.seeds.data != nullptr || args.kept.data != nullptr;
+    require(rate >= 0 && rate <= 1 && (args.drops || rate == 0) &&
+                (args.seeds.data == nullptr || args.kept.data == nullptr),
+            "dropout takes a rate from 0 to 1, and either seeds or the kept weights");
+    args.drop_below = std::min(rate * 0x1p32, 0x1p32 - 1);
+    args.kept_scale = rate == 1 ? 0 : 1 / (1 - rate);
+    args.has_plain_tiles = args.soft_cap == 0 && !args.drops && plan::keeps_order(args.scale);
+    problem.needs_general_path = args.soft_cap != 0 || args.drops || args.mask.data != nullptr ||
+                                 args.query_segments.data != nullptr ||
+                                 args.query_offset.data != nullptr;
   }
 
   template <class T>
@@ -94,12 +125,14 @@ struct Common {
   }
 
   plan::AttentionPlan plan_for(Pass pass) {
-    // A key's gradient sums over the heads that share it.
-    if (pass == Pass::kBwdDkv && args.heads_per_key_head > 1 && args.key_mask.head != 0 &&
-        args.mask.data == nullptr) {
-      args.mask = args.key_mask;
-    }
-    problem.mask_varies_by_query = args.mask.data != nullptr;
+    const bool bwd_dkv = pass == Pass::kBwdDkv;
+    const int rows = bwd_dkv ? args.keys : args.queries;
+    args.ranges = integers<int>(
+        kRanges, "ranges", {or_one(args.heads), {plan::divide_up(rows, plan::kWarpSize)}, {4}});
+    problem.needs_general_path |= args.ranges.data != nullptr;
+    require(!bwd_dkv || args.heads_per_key_head == 1 || args.key_mask.head == 0 ||
+                args.mask.data != nullptr,
+            "heads that share a key and differ in seeing it need the whole mask");
     const plan::AttentionPlan plan = plan::plan_attention(kLibraryArchitecture, pass, problem);
     expect_dtypes(plan.tiled, pass != Pass::kForward);
     if (args.section.data != nullptr) {
@@ -108,15 +141,15 @@ struct Common {
           plan::section_columns(kLibraryArchitecture, pass, args.heads_per_key_head);
     }
     if (!plan.tiled) return plan;
-    const bool bwd_dkv = pass == Pass::kBwdDkv;
     const FastDivmod heads(bwd_dkv ? args.key_heads : args.heads);
-    args.grid = {FastDivmod(plan::divide_up(bwd_dkv ? args.keys : args.queries, plan.tiles.rows())),
+    args.grid = {FastDivmod(plan::divide_up(rows, plan.tiles.rows())),
                  plan.heads_outermost ? FastDivmod() : heads,
                  FastDivmod(plan::divide_up(args.batch, plan.tiles.batch_rows)),
                  plan.heads_outermost ? heads : FastDivmod()};
     return plan;
   }
 
+  const Call& call;
   Buffer query, key, amaxes;
   Layout layout;
   plan::AttentionProblem problem{};
@@ -195,12 +228,12 @@ void attention_backward(const Call& call) {
 void attention_bias_gradient(const Call& call) {
   call.expect_counts(kCommonOperands + 2, 1);
   const Buffer sums = call.result(0, "gradient", kRank + 1, kFloatDtypes);
-  const Buffer bias = call.operand(3, "bias", kRank, kFloatDtypes).required();
-  const bool rescaled = call.operands[8].data != nullptr;
+  const Buffer bias = call.operand(kBias, "bias", kRank, kFloatDtypes).required();
+  const bool rescaled = call.operands[kKeyAmaxes].data != nullptr;
   // Once they are rescaled, bfloat16 and float32 are alike.
-  const Dtype dtype = rescaled
-                          ? Dtype::kFloat32
-                          : slot_or_whole(call, 0, "query", kFloatDtypes, 0).required().dtype();
+  const Dtype dtype =
+      rescaled ? Dtype::kFloat32
+               : slot_or_whole(call, kQuery, "query", kFloatDtypes, 0).required().dtype();
   const Common common(call, sums, dtype);
   common.expect_dtypes(true, true);
   sums.expect({{sums.size(0)},
@@ -214,7 +247,7 @@ void attention_bias_gradient(const Call& call) {
                     plan::plan_bias_gradient(plan::card_tiles(kLibraryArchitecture).bias_gradient,
                                              common.problem, bias.size(1) > 1, bias.size(2) > 1,
                                              bias.size(3) > 1, sums.size(1))},
-                   call.stream);
+                   common.problem.needs_general_path, call.stream);
 }
 
 }  // namespace voltur

@@ -14,13 +14,13 @@ constexpr size_t kCommonOperands = 7;
 
 // `queries` is a result or an operand [group, batch, tokens, heads, dim].
 struct Common {
-  Common(const Call& call, const Buffer& queries, int64_t groups)
+  Common(const Call& call, const Buffer& queries, int64_t groups, bool is_dense = false)
       : call(call),
         keys(call.operand(0, "k_pages", 5, {queries.dtype(), Dtype::kInt8}).required()),
         values(call.operand(1, "v_pages", 5, {keys.dtype()}).required()) {
     const Buffer table = call.operand(2, "page_table", 3, {Dtype::kInt32}).required();
     problem = {groups,          queries.size(1), queries.size(2), queries.size(3), keys.size(3),
-               queries.size(4), values.size(4),  keys.size(2),    table.size(2)};
+               queries.size(4), values.size(4),  keys.size(2),    table.size(2),   is_dense};
     plan::check_limits(problem);
     plan::require_within("the number of pages", keys.size(1), plan::kMaxAxis);
     require(problem.heads % problem.key_heads == 0, "the key heads must divide the query heads");
@@ -58,6 +58,21 @@ struct Common {
         .grouped<const float>();
   }
 
+  // Of a dense cache. It broadcasts over all axes but the keys.
+  template <class T>
+  Strided<const T> per_key(size_t index, const char* name, Dtype dtype, int64_t heads,
+                           int64_t rows) const {
+    const Buffer array = call.operand(index, name, 5, {dtype});
+    require(problem.is_dense || !array.present(), "only a dense cache takes a mask or a bias");
+    array.expect({or_one(problem.groups),
+                  or_one(problem.batch),
+                  or_one(heads),
+                  or_one(rows),
+                  {problem.page_size}});
+    return {array.data<const T>(), array.stride(0),      array.stride(1),
+            array.stride(2),       int(array.stride(3)), 1};
+  }
+
   const Call& call;
   Buffer keys, values;
   plan::PagedProblem problem;
@@ -70,7 +85,7 @@ PagedResults final_results(const Call& call, Grouped<const float*> sinks, Dtype 
   const auto [groups, batch, tokens, heads, dim] = shape;
   const Buffer output = call.result(0, "output", 5, {dtype}).required();
   const Buffer lse = call.result(1, "lse", 4, {Dtype::kFloat32});
-  return {sinks, output.expect({{groups}, {batch}, {tokens}, {heads}, {dim}}).data<Half>(),
+  return {sinks, output.expect({{groups}, {batch}, {tokens}, {heads}, {dim}}).data<void>(),
           lse.expect({{groups}, {batch}, {tokens}, {heads}}).data<float>()};
 }
 
@@ -82,34 +97,42 @@ const Buffer& expect_partial(const Buffer& buffer, Axis group, const std::array<
 
 }  // namespace
 
-// Further operands: the query, the sinks and ALiBi's slopes. Results: the final ones if the plan
-// has one split, else the partial outputs and their statistics.
+// Further operands: the query, the sinks and ALiBi's slopes; and with `is_dense`, optionally a mask
+// [group, batch, key heads, 1, keys] and a bias [group, batch, heads, tokens, keys]. Results: the
+// final ones if the plan has one split, else the partial outputs and their statistics.
 void paged_attention(const Call& call) {
-  call.expect_counts(kCommonOperands + 3, 2);
-  const Buffer query = call.operand(kCommonOperands, "query", 5, kHalfDtypes).required();
+  call.expect_counts(kCommonOperands + 5, 2);
+  const bool is_dense = call.flag("is_dense");
+  const Buffer query =
+      call.operand(kCommonOperands, "query", 5, is_dense ? kFloatDtypes : kHalfDtypes).required();
   require(!call.results[0].shape.empty(), "the output is empty");
-  const Common common(call, query, call.results[0].shape[0]);
+  const Common common(call, query, call.results[0].shape[0], is_dense);
+  require(!is_dense || common.keys.dtype() == query.dtype(), "a dense cache has the query's dtype");
   const plan::PagedProblem& problem = common.problem;
   const plan::PagedPlan plan = plan::plan_paged(kLibraryArchitecture, problem);
   const int64_t sharing = problem.heads / problem.key_heads;
-  PagedArguments args{common.sequences,
-                      query.expect({or_one(problem.groups)}).grouped<const Half>(),
-                      common.keys.grouped<const void>(),
-                      common.values.grouped<const void>(),
-                      common.floats(kCommonOperands + 2, "alibi_slopes", problem.heads),
-                      {},
-                      nullptr,
-                      nullptr,
-                      static_cast<float>(call.number("scale")),
-                      static_cast<float>(call.number("soft_cap")),
-                      call.integer("window", 1, plan::kMaxAxis),
-                      call.integer("sink_tokens", 0, plan::kMaxAxis),
-                      FastDivmod(call.integer("chunk_size", 1, plan::kMaxAxis)),
-                      FastDivmod(sharing),
-                      FastDivmod(problem.key_heads),
-                      FastDivmod(plan::divide_up(problem.tokens * sharing, plan.tiles.rows())),
-                      FastDivmod(plan.splits),
-                      FastDivmod(problem.batch)};
+  PagedArguments args{
+      common.sequences,
+      query.expect({or_one(problem.groups)}).grouped<const Half>(),
+      common.keys.grouped<const void>(),
+      common.values.grouped<const void>(),
+      common.floats(kCommonOperands + 2, "alibi_slopes", problem.heads),
+      common.per_key<uint8_t>(kCommonOperands + 3, "key mask", Dtype::kBool, problem.key_heads, 1),
+      common.per_key<float>(kCommonOperands + 4, "bias", Dtype::kFloat32, problem.heads,
+                            problem.tokens),
+      {},
+      nullptr,
+      nullptr,
+      static_cast<float>(call.number("scale")),
+      static_cast<float>(call.number("soft_cap")),
+      call.integer("window", 1, plan::kMaxAxis),
+      call.integer("sink_tokens", 0, plan::kMaxAxis),
+      FastDivmod(call.integer("chunk_size", 1, plan::kMaxAxis)),
+      FastDivmod(sharing),
+      FastDivmod(problem.key_heads),
+      FastDivmod(plan::divide_up(problem.tokens * sharing, plan.tiles.rows())),
+      FastDivmod(plan.splits),
+      FastDivmod(problem.batch)};
   const auto sinks = common.floats(kCommonOperands + 1, "sinks", problem.heads);
   const std::array shape{problem.groups, problem.batch, problem.tokens, problem.heads,
                          problem.value_dim};
@@ -129,7 +152,7 @@ void paged_attention(const Call& call) {
 // Operands: paged_attention's partial results, and the sinks. Results: the final ones.
 void paged_combine(const Call& call) {
   call.expect_counts(3, 2);
-  const Buffer output = call.result(0, "output", 5, kHalfDtypes).required();
+  const Buffer output = call.result(0, "output", 5, kFloatDtypes).required();
   const std::array shape{output.size(0), output.size(1), output.size(2), output.size(3),
                          plan::stored_head_dim(output.size(4))};
   const Buffer partial = call.operand(0, "partial outputs", 6, {Dtype::kFloat32});

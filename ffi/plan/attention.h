@@ -6,15 +6,16 @@
 namespace voltur::plan {
 
 constexpr int kMaxHeadDim = 256;
+// With an offset, this also bounds the lengths, so that an open side of the band stays open.
+constexpr int kMaxQueryOffset = kMaxAxis / 2;
 
 struct AttentionProblem {
   int64_t groups, batch, heads, key_heads, queries, keys, key_dim, value_dim;
   float scale;
-  bool is_capped = false;
+  bool needs_general_path = false;  // for anything but its bias and its scale
   bool has_bias = false;
   bool bias_is_aligned = false;  // see BiasPath; broadcast over neither queries nor keys
   bool bias_varies_by_batch = false;
-  bool mask_varies_by_query = false;
   bool is_bfloat16 = false;
   bool is_float32 = false;
 };
@@ -60,20 +61,22 @@ inline void check_limits(const AttentionProblem& problem) {
   require_within("the number of groups", problem.groups, kMaxAxis);
 }
 
+// Without a bias the scale is applied after the mask, so it must keep the order.
+constexpr bool keeps_order(float scale) { return scale > 1e-30f && scale < 1e30f; }
+
 inline AttentionTiles choose_tiles(Architecture architecture, Pass pass,
                                    const AttentionProblem& problem, int head_dim) {
   const AttentionTable table = card_tiles(architecture).attention;
   const bool rescaled = is_rescaled(architecture, problem);
+  const AttentionTiles general =
+      table.tiles(table.find(pass, head_dim, kGeneral), rescaled).trimmed(head_dim);
   const int fast = table.find(pass, head_dim, problem.has_bias ? kAligned : kNone);
-  if (fast >= 0 && !problem.mask_varies_by_query && !problem.is_capped) {
-    const AttentionTiles tiles = table.tiles(fast, rescaled);
-    // Without a bias the scale is applied after the mask, so it must keep the order.
-    const bool suits = problem.has_bias ? problem.bias_is_aligned && !(tiles.batch_rows > 1 &&
-                                                                       problem.bias_varies_by_batch)
-                                        : problem.scale > 1e-30f && problem.scale < 1e30f;
-    if (suits) return tiles;
-  }
-  return table.tiles(table.find(pass, head_dim, kGeneral), rescaled);
+  if (fast < 0 || problem.needs_general_path) return general;
+  const AttentionTiles tiles = table.tiles(fast, rescaled);
+  const bool suits = problem.has_bias ? problem.bias_is_aligned &&
+                                            !(tiles.batch_rows > 1 && problem.bias_varies_by_batch)
+                                      : keeps_order(problem.scale) && tiles.depth <= general.depth;
+  return suits ? tiles : general;
 }
 
 // The general path takes any problem.
@@ -89,8 +92,8 @@ static_assert(has_general_path(Architecture::kSm70) && has_general_path(Architec
 inline AttentionPlan plan_attention(Architecture architecture, Pass pass,
                                     const AttentionProblem& problem) {
   check_limits(problem);
-  const int head_dim =
-      power_of_two_from(stored_head_dim(std::max(problem.key_dim, problem.value_dim)));
+  const int stored = stored_head_dim(std::max(problem.key_dim, problem.value_dim));
+  const int head_dim = power_of_two_from(stored);
   const bool bwd_dkv = pass == Pass::kBwdDkv;
   const int64_t heads = problem.groups * (bwd_dkv ? problem.key_heads : problem.heads);
   const int64_t rows = bwd_dkv ? problem.keys : problem.queries;
@@ -103,7 +106,7 @@ inline AttentionPlan plan_attention(Architecture architecture, Pass pass,
     tiles.head_dim = head_dim;
     return {false, tiles, false, checked({divide_up(lanes, threads), threads, 0})};
   }
-  const AttentionTiles tiles = choose_tiles(architecture, pass, problem, head_dim);
+  const AttentionTiles tiles = choose_tiles(architecture, pass, problem, stored);
   const double bias_bytes = 2.0 * problem.heads * problem.queries * problem.keys;
   const bool heads_outermost =
       problem.has_bias && bias_bytes > planned_card(architecture).l2_bytes / 2;

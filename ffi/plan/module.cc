@@ -24,6 +24,8 @@ NB_MODULE(_plan, m) {
   m.attr("MIN_AMAX") = kMinAmax;
   m.attr("MAX_AMAX") = kMaxAmax;
   m.attr("AMAX_ROWS") = kAmaxRows;
+  m.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  m.attr("MAX_QUERY_OFFSET") = kMaxQueryOffset;
   m.attr("MAX_AXIS") = kMaxAxis;
   m.attr("VERSION") = VOLTUR_VERSION;
 
@@ -42,11 +44,11 @@ NB_MODULE(_plan, m) {
 
   nb::class_<AttentionProblem>(m, "Attention")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, float,
-                    bool, bool, bool, bool, bool, bool, bool>(),
+                    bool, bool, bool, bool, bool, bool>(),
            "groups"_a, "batch"_a, "heads"_a, "key_heads"_a, "queries"_a, "keys"_a, "key_dim"_a,
-           "value_dim"_a, "scale"_a = 1.0f, "is_capped"_a = false, "has_bias"_a = false,
-           "bias_is_aligned"_a = false, "bias_varies_by_batch"_a = false,
-           "mask_varies_by_query"_a = false, "is_bfloat16"_a = false, "is_float32"_a = false)
+           "value_dim"_a, "scale"_a = 1.0f, "needs_general_path"_a = false, "has_bias"_a = false,
+           "bias_is_aligned"_a = false, "bias_varies_by_batch"_a = false, "is_bfloat16"_a = false,
+           "is_float32"_a = false)
       .def("launches",
            [](const AttentionProblem& problem, int sm, bool backward) {
              const auto launch = [&](Pass pass) {
@@ -153,8 +155,8 @@ NB_MODULE(_plan, m) {
   });
 
   nb::class_<PagedProblem>(m, "Paged")
-      .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
-                    int64_t>())
+      .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
+                    bool>())
       .def("append", plan_append)
       .def("attention", [](const PagedProblem& problem, int sm) {
         const PagedPlan plan = plan_paged(Architecture{sm}, problem);

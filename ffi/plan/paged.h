@@ -14,6 +14,8 @@ constexpr int kAmaxBytes = 2 * kWarpSize * 4;
 
 struct PagedProblem {
   int64_t groups, batch, tokens, heads, key_heads, key_dim, value_dim, page_size, table_pages;
+  // A dense cache has one page of any size for each sequence, and always takes the decoding tiles.
+  bool is_dense = false;
 };
 
 struct PagedPlan {
@@ -24,14 +26,15 @@ struct PagedPlan {
 };
 
 inline void check_limits(const PagedProblem& problem) {
-  const auto& [groups, batch, tokens, heads, key_heads, key_dim, value_dim, page_size, pages] =
-      problem;
+  const auto& [groups, batch, tokens, heads, key_heads, key_dim, value_dim, page_size, pages,
+               is_dense] = problem;
   check_limits(AttentionProblem{groups, batch, heads, key_heads, tokens, 1, key_dim, value_dim, 1});
   require_within("the number of key heads", key_heads, heads);
   require_within("a sequence's queries in all heads", tokens * heads, kMaxAxis);
   require_within("the page size", page_size, kMaxAxis / kMaxHeadDim / key_heads);
   require_within("the slots in a row of the page table", pages * page_size, kMaxAxis);
-  if ((key_dim | value_dim) % kChunkElements != 0 || page_size % kPageMultiple != 0) {
+  if ((key_dim | value_dim) % kChunkElements != 0 ||
+      (is_dense ? pages != 1 : page_size % kPageMultiple != 0)) {
     throw std::invalid_argument(
         "the kernels take head dims that are multiples of 8, in pages of a multiple of 16 slots");
   }
@@ -43,7 +46,7 @@ inline void check_limits(const PagedProblem& problem) {
 inline PagedPlan plan_paged(Architecture architecture, const PagedProblem& problem) {
   check_limits(problem);
   const int64_t rows = problem.tokens * (problem.heads / problem.key_heads);
-  const bool decodes = rows <= 32;
+  const bool decodes = rows <= 32 || problem.is_dense;
   const CardTiles card = card_tiles(architecture);
   const AttentionTable table = decodes ? card.paged_decode : card.paged_prefill;
   const AttentionTiles tiles =

@@ -5,6 +5,8 @@ MIN_AMAX: float
 MAX_AMAX: float
 HANDLERS: list[str]
 MAX_AXIS: int
+MAX_HEAD_DIM: int
+MAX_QUERY_OFFSET: int
 MAX_RESIDENT_K: int
 MAX_SIDE_CHANNELS: int
 MAX_SINKHORN_REPEAT: int
@@ -54,11 +56,10 @@ class Attention:
         key_dim: int,
         value_dim: int,
         scale: float = 1.0,
-        is_capped: bool = False,
+        needs_general_path: bool = False,
         has_bias: bool = False,
         bias_is_aligned: bool = False,
         bias_varies_by_batch: bool = False,
-        mask_varies_by_query: bool = False,
         is_bfloat16: bool = False,
         is_float32: bool = False,
     ) -> None: ...
@@ -93,6 +94,7 @@ class Paged:
         value_dim: int,
         page_size: int,
         table_pages: int,
+        is_dense: bool,
         /,
     ) -> None: ...
     def append(self) -> Launch: ...

@@ -1,4 +1,4 @@
-"""Flax NNX modules. They need the `flax` extra."""
+"""Flax NNX modules, and attention for its layers. They need the `flax` extra."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,16 +9,19 @@ from jax.typing import DTypeLike
 
 from voltur import mhc as _mhc
 from voltur._ops.attention import morpho as _morpho
+from voltur._ops.attention import stock as _stock
 from voltur._ops.common import checks as _checks
+from voltur._runtime import dispatch as _dispatch
 
 try:
     from flax import nnx as _nnx
+    from flax.nnx.nn.dtypes import promote_dtype as _promote_dtype
 except ImportError as error:
     raise ImportError(
         f'voltur.nnx needs Flax: run `pip install flax "jax[cuda12]"` ({error})'
     ) from error
 
-__all__ = ["HyperConnection", "MorphoAttention"]
+__all__ = ["HyperConnection", "MorphoAttention", "attention_fn"]
 
 
 class MorphoAttention(_nnx.Module):
@@ -96,3 +99,47 @@ class HyperConnection(_nnx.Module):
         )
         output = self.sublayer(x, *args, **kwargs).astype(residual.dtype)
         return _mhc.post(output, residual, post_mix, comb_mix, implementation=self.implementation)
+
+
+def attention_fn(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    bias: jax.Array | None = None,
+    mask: jax.Array | None = None,
+    broadcast_dropout: bool = True,
+    dropout_rng: jax.Array | None = None,
+    dropout_rate: float = 0.0,
+    deterministic: bool = False,
+    dtype: DTypeLike | None = None,
+    precision: jax.lax.PrecisionLike = None,
+    module: Any = None,
+    promote_dtype: Any = _promote_dtype,
+    is_causal: bool = False,
+    *,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`flax.nnx.dot_product_attention`, for the `attention_fn` of `nnx.MultiHeadAttention`.
+
+    Weights to sow go to Flax's own function, with a warning.
+    """
+    if module is not None:
+        reason = "the kernels store no weights to sow"
+        _dispatch.decline("attention_fn", implementation, reason, "Flax")
+        weighted: jax.Array = _nnx.dot_product_attention(
+            *(query, key, value, bias, mask, broadcast_dropout, dropout_rng, dropout_rate),
+            *(deterministic, dtype, precision, module, promote_dtype),
+            **({"is_causal": True} if is_causal else {}),  # which older versions lack
+        )
+        return weighted
+    return _stock.flax_attention(
+        *promote_dtype((query, key, value), dtype=dtype),
+        bias=bias,
+        mask=mask,
+        broadcast_dropout=broadcast_dropout,
+        dropout_rng=dropout_rng,
+        dropout_rate=0.0 if deterministic else dropout_rate,
+        precision=precision,
+        is_causal=is_causal,
+        implementation=implementation,
+    )

@@ -5,12 +5,14 @@
 
 from random import Random
 
+import jax
 import numpy as np
 import pytest
 from inputs import projection, qkv
-from support import assert_entries_close, normal
+from support import assert_entries_close, forward, normal
+from voltur._ops.attention.dropout import Kept
 from voltur._testing import oracle
-from voltur._testing.comparison import Sample
+from voltur._testing.comparison import Sample, shares_of_tolerance
 from voltur._testing.draw import Draw
 from voltur._testing.tape import wide
 
@@ -57,6 +59,104 @@ def test_attention(kernels, random, rng):
 @seeded(10)
 def test_float32_attention(kernels, random, rng):
     check_attention(kernels, random, rng, ["float32"], precision="tensorfloat32")
+
+
+@seeded(36)
+def test_attention_as_frameworks_call_it(kernels, random, rng):
+    """With masks that have empty and full tiles, and each dim that has kernels of its own."""
+    dtype = random.choice(FLOATS)
+    dim = random.choice([16, 32, 48, 64, 72, 80, 96, 112, 128, 192, 256, 264])
+    batch, key_heads, sharing = random.randint(1, 2), random.randint(1, 2), random.randint(1, 2)
+    keys = size(random, 70, 300 if dim <= 64 else 170)
+    queries = random.choice([size(random, 33, 140), size(random, 33, 140), 6])
+    if random.random() < 0.15:
+        queries, keys = 6, 12
+    heads, layout = key_heads * sharing, random.choice(["seq", "heads"])
+    ahead = np.arange(keys) - np.arange(queries)[:, None]
+
+    def mask():
+        shape = random.choice([1, batch]), random.choice([1, 1, heads]), 1, 1
+        band = (ahead <= rng.integers(8, keys, shape)) & (
+            ahead >= -rng.integers(0, 2 * keys, shape)
+        )
+        return band & (rng.random(band.shape) < random.choice([1, 1, 0.999, 0.8]))
+
+    def bias():
+        own = random.choice([dtype, "float32"])
+        fill = random.choice([-np.inf, -1e4, jax.numpy.finfo(own).min])
+        return np.where(mask()[:, :1], 0, fill).astype(jax.numpy.dtype(own))
+
+    def segments():
+        cuts = np.sort(rng.integers(0, max(queries, keys), (batch, 2, 1)), 1)
+        return tuple((np.arange(n) >= cuts).sum(1).astype("int32") for n in (queries, keys))
+
+    def dropout():
+        ready = Kept(rng.random((random.choice([1, batch]), 1, queries, keys)) < 0.8)
+        key = random.choice([jax.random.key(random.randrange(99))] * 2 + [ready])
+        return {"dropout_rate": 0.2, "dropout_key": key, "broadcast_dropout": random.random() < 0.3}
+
+    hiding = maybe(random, bias, 0.3)
+    # A row that only a huge finite bias hides has logits that float32 cannot tell apart.
+    alone = hiding is not None and np.isfinite(hiding).all()
+    kernels.check_sample(
+        Sample(
+            "dot_product_attention",
+            qkv(rng, batch, heads, queries, keys, dim, layout, dtype, key_heads=key_heads),
+            {
+                "layout": layout,
+                "precision": "tensorfloat32",
+                "bias": maybe(
+                    random, lambda: normal(rng, heads, queries, keys, dtype="float32"), 0.3
+                )
+                if hiding is None
+                else hiding,
+                "mask": None if alone else maybe(random, mask, 0.5),
+                "segment_ids": None if alone else maybe(random, segments, 0.3),
+                "is_causal": not alone and random.random() < 0.4,
+                "query_offset": rng.integers(-20, keys, random.choice([(), batch]), "int32")
+                if random.random() < 0.5
+                else None,
+                "sinks": maybe(random, lambda: normal(rng, heads), 0.15 * (not alone)),
+                "logits_soft_cap": maybe(random, lambda: random.choice([3, 20, 500]), 0.2),
+                **(maybe(random, dropout, 0.35) or {}),
+            },
+        )
+    )
+
+
+@seeded(20)
+def test_decoding_on_a_dense_cache(kernels, random, rng):
+    dtype, layout = random.choice(FLOATS), random.choice(["seq", "heads"])
+    batch, key_heads, sharing = random.randint(1, 2), random.randint(1, 2), random.choice([1, 3, 4])
+    heads, queries, keys = key_heads * sharing, random.choice([1, 1, 3, 9]), size(random, 256, 600)
+    dim = random.choice([32, 64, 80, 128, 256])
+
+    def broadcast():
+        return [random.choice([1, n]) for n in (batch, heads, queries)] + [keys]
+
+    def lengths(most):
+        return rng.integers(0, most + 1, batch, "int32")
+
+    options = {
+        "bias": maybe(random, lambda: normal(rng, *broadcast(), dtype=random.choice(FLOATS))),
+        "mask": maybe(random, lambda: rng.random(broadcast()) < 0.8),
+        "layout": layout,
+        "precision": "tensorfloat32",
+        "is_causal": random.random() < 0.4,
+        "query_offset": lengths(keys),
+        "local_window_size": maybe(random, lambda: 150, 0.2),
+        "query_seq_lengths": maybe(random, lambda: lengths(queries), 0.2),
+        "key_value_seq_lengths": maybe(random, lambda: lengths(keys)),
+        "sinks": maybe(random, lambda: normal(rng, heads), 0.3 * (layout == "seq")),
+        "logits_soft_cap": maybe(random, lambda: 20, 0.2),
+        "return_residual": random.random() < 0.4,
+    }
+    operands = qkv(rng, batch, heads, queries, keys, dim, layout, dtype, key_heads=key_heads)
+    sample = Sample("dot_product_attention", operands, options)
+    assert "paged_attention" in jax.jit(sample.call(kernels.name)).lower(sample.arrays).as_text()
+    expected = oracle.dot_product_attention(*operands, **options)
+    actual = forward(kernels, sample), {}
+    assert max(shares_of_tolerance(actual, expected, {}, sample.tolerances).values()) <= 1
 
 
 def check_attention(kernels, random, rng, dtypes, **options):

@@ -21,6 +21,14 @@ struct Band {
   int width = high - low;  // given, so that a kernel need keep only one edge in a register
 };
 
+// What 32 rows of the scores see, in whole tiles of 32 columns. Outside the first range they see
+// nothing. In the plain one the mask and the segments hide nothing, and the bias is zero.
+struct alignas(16) ColumnRange {
+  int begin, end, plain_begin, plain_end;
+
+  constexpr bool is_plain(int column) const { return column >= plain_begin && column < plain_end; }
+};
+
 // How a block's index is taken apart, fastest first; see locate().
 struct AttentionGrid {
   FastDivmod row_tiles, inner_heads, batch_tiles, outer_heads;
@@ -29,9 +37,12 @@ struct AttentionGrid {
 struct AttentionArguments {
   Strided<const Half> query, key, value;
   Strided<const void> bias;
-  Strided<const uint8_t> mask;      // only one that differs among the queries that read a key
+  // A word for each key and each 32 queries: those that see it, and those that keep its weight.
+  Strided<const uint32_t> mask, kept;
   Strided<const uint8_t> key_mask;  // false for a key that no query of the head sees
-  Strided<const int> query_lengths, key_lengths;
+  Strided<const int> query_lengths, key_lengths, query_offset, query_segments, key_segments;
+  Strided<const int> ranges;           // a ColumnRange for each 32 rows of this pass
+  Strided<const uint32_t> seeds;       // of dropout, for a head's queries and its keys
   Strided<const uint32_t> key_amaxes;  // a KeyAmaxes per key, if the keys and values are rescaled
   Strided<const float> scale_factor;   // positive, and known only at run time
   // A call sums over the columns from this one on, and at most section_columns of them.
@@ -42,6 +53,11 @@ struct AttentionArguments {
   float scale, soft_cap;  // zero for no cap
   Band band;              // with queries as rows
   AttentionGrid grid;
+  uint32_t drop_below;  // see dropout.cuh
+  float kept_scale;     // of the weights that dropout keeps
+  bool drops;
+  bool bias_has_pairs;   // neighbouring keys can be read together
+  bool has_plain_tiles;  // the logits there are a positive multiple of the products
 };
 
 // A query's weights are exp(logit - row_max) / row_sum. The row_sum is zero if it sees nothing.
@@ -113,7 +129,7 @@ void launch_small_attention(const plan::AttentionPlan&, const ForwardArguments&,
 void launch_bwd_dq(const plan::AttentionPlan&, const BackwardArguments&, Stream);
 void launch_bwd_dkv(const plan::AttentionPlan&, const BackwardArguments&, Stream);
 void launch_small_backward(const plan::AttentionPlan&, const BackwardArguments&, Stream);
-void launch_bwd_dbias(const BiasGradientArguments&, Stream);
+void launch_bwd_dbias(const BiasGradientArguments&, bool general, Stream);
 void launch_prepare_keys(const plan::Launch&, const PrepareKeysArguments&, Stream);
 void launch_prepare_queries(const plan::Launch&, const PrepareQueriesArguments&, Stream);
 

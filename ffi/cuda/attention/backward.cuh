@@ -16,6 +16,7 @@ class BackwardBlock {
   static constexpr plan::AttentionTiles kTiles = Config::kTiles;
   static constexpr bool kBwdDkv = kTiles.pass == Pass::kBwdDkv;
   static constexpr BiasPath kBias = kTiles.bias;
+  static constexpr bool kGeneral = kBias == BiasPath::kGeneral;
   static constexpr int kHeadDim = kTiles.head_dim;
   static constexpr int kSlice = kTiles.slice();
   static constexpr int kStep = kTiles.step;
@@ -45,7 +46,8 @@ class BackwardBlock {
   using StepTile = SwizzledTile<Element, kStep, kHeadDim>;
   using Copy = TileCopy<StepTile, kThreads, kPrefetch ? Edge::kStale : Edge::kZero>;
   using TileScores = Scores<kWarpRows, kPiece>;
-  using Gradient = Accumulator<kWarpRows, kSlice>;
+  using Gradient = Accumulator<kWarpRows, kTiles.result_columns()>;
+  using General = GeneralPath<Config>;
   using Scales = PerRow<TileScores>;
   using WeightOperand = Operand<kWarpRows, kPiece>;
   template <bool kMixed>
@@ -77,6 +79,7 @@ class BackwardBlock {
       warp = warp_index();
       warp_row = warp % kRowWarps * kWarpRows;
       head = locate<kRows, 1, kBwdDkv>(args, unhoisted(block_index()), block_row);
+      if (kGeneral) head = head.shifted(args);
       key_head = kBwdDkv ? head : head.key_head(args);
       first_row = block_row + warp_row;
       rows = kBwdDkv ? head.keys(args) : head.queries(args);
@@ -142,12 +145,17 @@ class BackwardBlock {
   VOLTUR_DEVICE void mainloop(int member) {
     const Place place(args_);
     const Head head = kBwdDkv ? place.head.member(args_.heads_per_key_head, member) : place.head;
-    const Band whole =
-        kBwdDkv ? Band{-args_.band.high, -args_.band.low, args_.band.width} : args_.band;
+    const Band band = head.band(args_);
+    const Band whole = kBwdDkv ? Band{-band.high, -band.low, band.width} : band;
     const TileMask<kRows, kStep> block_mask(whole, place.block_row);
-    const int section = head.section(args_), begin = std::max(block_mask.begin(), section);
-    const int end = block_mask.end(std::min(kBwdDkv ? head.queries(args_) : head.keys(args_),
-                                            section + args_.section_columns));
+    const int section = head.section(args_);
+    int begin = std::max(block_mask.begin(), section);
+    int end = block_mask.end(std::min(kBwdDkv ? head.queries(args_) : head.keys(args_),
+                                      section + args_.section_columns));
+    if constexpr (kGeneral) {
+      narrow_columns(args_, head, place.block_row, std::min(place.block_row + kRows, place.rows),
+                     begin, end);
+    }
     // From here on, columns count from the block's first.
     const int count = end - begin;
     const TileMask<kWarpRows, kPiece> mask(whole, place.first_row, begin);
@@ -156,8 +164,9 @@ class BackwardBlock {
     const Side far = side(args_, !kBwdDkv, kBwdDkv ? head : place.key_head, end);
     Copy first(far.first.from(begin, 0)), second(far.second.from(begin, 0));
     TermCopy<kStep, kThreads> terms(head.at(args_.terms, begin));
-    Bias<Config> bias(args_,
-                      {head, place.block_row, begin, place.warp, place.warp_row, warp_count});
+    const WarpOrigin origin{head, place.block_row, begin, place.warp, place.warp_row};
+    if constexpr (kGeneral) General::start(args_, origin);
+    Bias<Config> bias(args_, origin);
     ColumnMask<kStep> key_mask(kBwdDkv ? nullptr : key_flags(args_, head, begin),
                                args_.key_mask.column, count);
     KeyAmaxCopy<kStep, kRescaled && !kBwdDkv> key_amaxes(place.key_head.at(args_.key_amaxes) +
@@ -195,51 +204,70 @@ class BackwardBlock {
         const uint32_t all = bits_below(kPiece);
         const uint32_t visible =
             all & (kBwdDkv ? bits_below(warp_count - column - piece) : key_mask.visible() >> piece);
-        if (visible == 0 || warp_count == 0 || bias.hides_all() || mask.misses(column + piece))
-          continue;
+        if (visible == 0 || warp_count == 0 || mask.misses(column + piece)) continue;
+        const auto hide = [&](auto& own) {
+          if (visible != all) hide_columns(own, visible);
+        };
         const auto added = [&] {
-          TileScores terms =
-              bias.template terms<kPiece>(stage + kBiasOffset, piece, [&](auto& own) {
-                if (visible != all) hide_columns(own, visible);
-              });
+          TileScores terms = bias.template terms<kPiece>(stage + kBiasOffset, piece, hide);
           mask.apply(terms, column + piece);
           return terms;
         };
         const KeyAmaxes amaxes = key_amaxes.amaxes();
-        if (kTiles.always_mixed || (kRescaled && !kBwdDkv && amaxes.mixed()) ||
-            (kBwdDkv ? any_lane(Piece<true>{stage, 0, amaxes}.signed_amax() < 0)
-                     : rows_are_mixed_)) {
-          step(Piece<true>{stage, piece, amaxes}, added);
+        const Piece<true> mixed{stage, piece, amaxes};
+        if (!(kTiles.always_mixed || (kRescaled && !kBwdDkv && amaxes.mixed()) ||
+              (kBwdDkv ? any_lane(mixed.signed_amax() < 0) : rows_are_mixed_) ||
+              (kGeneral && !General::is_plain(args_, column + piece)))) {
+          step(Piece<false>{stage, piece, amaxes}, added, [](TileScores&) {});
+        } else if constexpr (kGeneral) {
+          const typename General::Terms own(args_, column + piece);
+          if (own.hides_all()) continue;
+          const auto general = [&] {
+            TileScores terms = own.bias();
+            hide(terms);
+            own.hide(terms);
+            mask.apply(terms, column + piece);
+            return terms;
+          };
+          step(mixed, general, [&](TileScores& tile) { own.drop(tile); });
         } else {
-          step(Piece<false>{stage, piece, amaxes}, added);
+          step(mixed, added, [](TileScores&) {});
         }
       }
       if (!kPrefetch) sync_block();
     }
-    if (kPrefetch) sync_transfers();
+    if (kPrefetch || kGeneral) sync_transfers();
   }
 
+  // A mixed step of the general path takes any tile, and may have a cap and dropout.
+  static constexpr bool takes_any(bool mixed) { return kGeneral && mixed; }
+  static constexpr bool has_bias(bool mixed) {
+    return kBias == BiasPath::kAligned || takes_any(mixed);
+  }
+  // Where dP needs no scale, the tensor cores subtract delta too.
+  static constexpr bool scales_dp(bool mixed) { return kRescaled || takes_any(mixed); }
+
   // One piece of a step. With S the logits, P the weights, and dS and dP their gradients:
-  //   dV += P^T dO,  dP = dO V^T,  dS = P (dP - delta),  dQ += dS K  or  dK += dS^T Q.
+  //   dV += drop(P)^T dO,  dP = drop(dO V^T),  dS = P (dP - delta),  dQ += dS K  or  dK += dS^T Q.
   // load_bias() gives the bias, with -inf for hidden scores.
-  template <bool kMixed, class LoadBias>
-  VOLTUR_DEVICE void step(const Piece<kMixed>& piece, LoadBias load_bias) {
+  template <bool kMixed, class LoadBias, class Drop>
+  VOLTUR_DEVICE void step(const Piece<kMixed>& piece, LoadBias load_bias, Drop drop) {
     const float shared_amax = kRescaled && !kMixed ? piece.amax(0) : 1;
 
-    TileScores s = kBias == BiasPath::kNone ? load_bias() : TileScores{};
+    TileScores s = has_bias(kMixed) ? TileScores{} : load_bias();
     first_.mma_abt(s, piece.first());
     const Scales scales = logit_scales(s, piece, shared_amax);
-    const TileScores bias = kBias == BiasPath::kNone ? TileScores{} : load_bias();
-    WeightOperand p;
-    if (kBias == BiasPath::kGeneral && args_.soft_cap != 0) {
-      recompute_weights<true>(s, p, apply_cap(s, scales, args_.soft_cap), bias, piece);
-    } else {
-      recompute_weights<false>(s, p, scales, bias, piece);
-    }
+    const TileScores bias = has_bias(kMixed) ? load_bias() : TileScores{};
+    const TileScores weights =
+        takes_any(kMixed) && args_.soft_cap != 0
+            ? recompute_weights<true>(s, apply_cap(s, scales, args_.soft_cap), bias, piece)
+            : recompute_weights<false>(s, scales, bias, piece);
+    const WeightOperand p = weight_operand(weights, drop);
 
     if (!kValuesLast) add_value_gradient(p, piece);
-    const TileScores dp = weight_gradients(piece);
+    TileScores dp = weight_gradients(piece);
     if (kValuesLast) add_value_gradient(p, piece);
+    drop(dp);
     to_logit_gradients(s, dp, piece);
     add_gradient(s, piece, shared_amax);
   }
@@ -257,11 +285,10 @@ class BackwardBlock {
     });
   }
 
-  // P goes to `operand` if dV is wanted, and stays in `scores` times the soft cap's slope.
+  // Gives P, which also stays in `scores`, times the soft cap's slope.
   template <bool kCapped, bool kMixed>
-  VOLTUR_DEVICE void recompute_weights(TileScores& scores, WeightOperand& operand,
-                                       const Scales& factors, const TileScores& bias,
-                                       const Piece<kMixed>& piece) {
+  VOLTUR_DEVICE TileScores recompute_weights(TileScores& scores, const Scales& factors,
+                                             const TileScores& bias, const Piece<kMixed>& piece) {
     TileScores weights;
 #pragma unroll
     for (int j = 0; j < TileScores::kLaneColumns; ++j) {
@@ -272,17 +299,22 @@ class BackwardBlock {
         float& score = scores.at[i][j];
         const float logit = fmaf(score, factors.at[i], bias.at[i][j]);
         weights.at[i][j] = kMixed ? weight_again(logit, terms)
-                           : kBias == BiasPath::kNone
+                           : !has_bias(kMixed)
                                ? fast_exp2(fmaf(score, factors.at[i] * kLog2E, terms.shift))
                                : fast_exp2(fmaf(logit, kLog2E, terms.shift));
         score = weights.at[i][j] * (kCapped ? soft_cap_slope(score, args_.soft_cap) : 1);
       }
     }
-    if constexpr (kBwdDkv && kRescaled) {
-      operand = weight_scales_.operand(weights, 1, value_gradient_);
-    } else if constexpr (kBwdDkv) {
-      operand = to_operand<Element>(weights);
-    }
+    return weights;
+  }
+
+  // For dV.
+  template <class Drop>
+  VOLTUR_DEVICE WeightOperand weight_operand(TileScores weights, Drop drop) {
+    if constexpr (!kBwdDkv) return {};
+    drop(weights);
+    if constexpr (kRescaled) return weight_scales_.operand(weights, 1, value_gradient_);
+    return to_operand<Element>(weights);
   }
 
   template <bool kMixed>
@@ -296,12 +328,12 @@ class BackwardBlock {
     return kBwdDkv ? piece.delta(j) : row_terms_[i].delta;
   }
 
-  // dP. Where it needs no scale, the tensor cores subtract delta too.
+  // dP
   template <bool kMixed>
   VOLTUR_DEVICE TileScores weight_gradients(const Piece<kMixed>& piece) const {
     TileScores dp;
     for_each_element<TileScores>(
-        [&](int i, int j) { dp.at[i][j] = kRescaled ? 0 : -delta(i, j, piece); });
+        [&](int i, int j) { dp.at[i][j] = scales_dp(kMixed) ? 0 : -delta(i, j, piece); });
     second_.mma_abt(dp, piece.second());
     return dp;
   }
@@ -315,8 +347,10 @@ class BackwardBlock {
       const KeyAmaxes column = kRescaled && !kBwdDkv ? piece.key_amaxes(j) : KeyAmaxes{};
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) {
-        const float scale = dp_scale((kBwdDkv ? row_amaxes_[i] : column).value());
-        scores.at[i][j] *= kRescaled ? fmaf(dp.at[i][j], scale, -delta(i, j, piece)) : dp.at[i][j];
+        float scale = kRescaled ? dp_scale((kBwdDkv ? row_amaxes_[i] : column).value()) : 1;
+        if (takes_any(kMixed)) scale *= args_.kept_scale;
+        scores.at[i][j] *=
+            scales_dp(kMixed) ? fmaf(dp.at[i][j], scale, -delta(i, j, piece)) : dp.at[i][j];
       }
     }
     if (kSumsRows && args_.row_sums.data != nullptr) {
@@ -356,8 +390,9 @@ class BackwardBlock {
       return scale_ * (kScalesGradients ? gradient_scales_.output_scale(i) : 1);
     });
     if constexpr (kBwdDkv) {
-      write(value_gradient_, args_.value_gradient, args_.value_dim,
-            [&](int i) { return kRescaled ? weight_scales_.output_scale(i) : 1; });
+      write(value_gradient_, args_.value_gradient, args_.value_dim, [&](int i) {
+        return (kRescaled ? weight_scales_.output_scale(i) : 1) * (kGeneral ? args_.kept_scale : 1);
+      });
     }
     if (kSumsRows && args_.row_sums.data != nullptr) {
 #pragma unroll
@@ -378,8 +413,8 @@ class BackwardBlock {
   KeyAmaxes row_amaxes_[kLaneRows] = {};
   bool rows_are_mixed_ = false;
   float row_sums_[kLaneRows] = {};
-  RowOperand<Element, kWarpRows, kHeadDim, (kInRegisters > 0)> first_;
-  RowOperand<Element, kWarpRows, kHeadDim, (kInRegisters > 1)> second_;
+  RowOperand<Element, kWarpRows, kTiles.depth, (kInRegisters > 0)> first_;
+  RowOperand<Element, kWarpRows, kTiles.depth, (kInRegisters > 1)> second_;
   RunningScales<kLaneRows> gradient_scales_, weight_scales_;
   Gradient gradient_{}, value_gradient_{};
 };

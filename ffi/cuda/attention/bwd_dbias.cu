@@ -12,6 +12,7 @@ class BiasGradientBlock {
   static constexpr int kWarpQueries = kTiles.warp_queries, kThreads = kTiles.threads();
   static constexpr uint32_t kStageBytes = kTiles.stage_bytes();
   static constexpr bool kRescaled = kIsRescaled<typename Config::Stored>;
+  static constexpr bool kGeneral = Config::kGeneral;
   using Element = TensorElement<typename Config::Stored>;
   using WarpMask = TileMask<kWarpQueries, kSide>;
   using QueryTile = OperandTile<Element, kQueries, kSide>;
@@ -70,12 +71,16 @@ class BiasGradientBlock {
       if (term >= end) break;
       uint32_t rest = term;
       const int batch = divmod(rest, plan.summed_batch);
-      const Head head{place.head.group, place.head.batch + batch,
-                      place.head.head + divmod(rest, plan.summed_heads)};
+      Head head{place.head.group, place.head.batch + batch,
+                place.head.head + divmod(rest, plan.summed_heads)};
       const int first_query = place.first_query + rest * kQueries;
-      const int count = std::min<uint32_t>(end - term, plan.summed_batch - batch);
+      int count = std::min<uint32_t>(end - term, plan.summed_batch - batch);
+      if constexpr (kGeneral) {
+        head = head.shifted(args_);
+        if (args_.query_offset.batch != 0) count = 1;
+      }
       term += count;
-      if (!TileMask<kQueries, kKeys>(args_.band, first_query).misses(first_key_)) {
+      if (!TileMask<kQueries, kKeys>(head.band(args_), first_query).misses(first_key_)) {
         mainloop(head, first_query, count);
       }
     }
@@ -133,7 +138,7 @@ class BiasGradientBlock {
       }
     };
 
-    const WarpMask band(args_.band, first_query + warp_query_, first_key_ + warp_key_);
+    const WarpMask band(head.band(args_), first_query + warp_query_, first_key_ + warp_key_);
     const bool idle = band.misses(0) || first_query + int(warp_query_) >= args_.queries;
     const int depth = std::max(args_.key_dim, args_.value_dim);
     fetch(stage_);
@@ -182,6 +187,20 @@ class BiasGradientBlock {
                                                                    columns.from_row(warp_key_));
   }
 
+  // Clears the bits of hidden scores, and the slopes of dropped weights.
+  VOLTUR_DEVICE void apply_masks(const Head& head, int first_query,
+                                 uint32_t (&words)[TileScores::kLaneRows], TileScores& slopes) {
+    const ScorePlace place{int(first_query + warp_query_), int(first_key_ + warp_key_)};
+    ScoreMasks<kWarpQueries, kSide, false> masks;
+    masks.fetch_mask(args_, place, head.at(args_.mask));
+    if (args_.query_segments.data != nullptr) {
+      masks.compare_segments(args_, place,
+                             {head.at(args_.query_segments), head.at(args_.key_segments)});
+    }
+    masks.narrow(words);
+    if (args_.drops) masks.drop(args_, place, slopes, HeadTerms::of(args_, head).dropout);
+  }
+
   VOLTUR_DEVICE void add(const Head& head, int first_query, const WarpMask& band, uint32_t visible,
                          KeyAmaxes amaxes, TileScores& products, TileScores& slopes) {
     // A word for each of the lane's rows, from its first column on.
@@ -193,17 +212,6 @@ class BiasGradientBlock {
 #pragma unroll
       for (int i = 0; i < TileScores::kLaneRows; ++i) {
         words[i] &= band.row(unhoisted(row(i) - warp_query_)).bits(TileScores::first_column());
-      }
-    }
-    if (args_.mask.data != nullptr) {
-#pragma unroll 1
-      for (int j = 0; j < TileScores::kLaneColumns; ++j) {
-#pragma unroll
-        for (int i = 0; i < TileScores::kLaneRows; ++i) {
-          const uint8_t* flag =
-              head.at(args_.mask, clamped_query(unhoisted(first_query), i), clamped_key(j));
-          words[i] &= ~(uint32_t{global_load<uint8_t>(flag) == 0} << TileScores::column(j));
-        }
       }
     }
 
@@ -229,7 +237,11 @@ class BiasGradientBlock {
         scales.at[i] = both_scales(scale * row_scale(amax), key_scale);
       }
     }
-    scales = apply_cap(products, scales, args_.soft_cap);
+    if constexpr (kGeneral) {
+      scales = apply_cap(products, scales, args_.soft_cap);
+      slope *= args_.kept_scale;
+      apply_masks(head, first_query, words, slopes);
+    }
 #pragma unroll
     for (int i = 0; i < TileScores::kLaneRows; ++i) {
       const auto terms = shared_load<QueryTerms>(terms_at(i));
@@ -280,18 +292,20 @@ attention_bwd_dbias_kernel(const BiasGradientArguments args) {
   BiasGradientBlock<Config>(args).run();
 }
 
-template <class T>
+template <class T, bool kTakesAny>
 struct PlannedBiasGradient {
   static constexpr plan::BiasGradientTiles kTiles = kCardTiles.bias_gradient;
+  static constexpr bool kGeneral = kTakesAny;  // as plan::AttentionProblem::needs_general_path
   using Stored = T;
 };
 
-void launch_bwd_dbias(const BiasGradientArguments& args, Stream stream) {
-  launch(dispatch_instance(args.dtype,
-                           [](auto type) {
-                             return attention_bwd_dbias_kernel<PlannedBiasGradient<decltype(type)>>;
-                           }),
-         args.plan.launch, stream, args);
+void launch_bwd_dbias(const BiasGradientArguments& args, bool general, Stream stream) {
+  const auto instance = [&](auto type) {
+    using T = decltype(type);
+    return general ? attention_bwd_dbias_kernel<PlannedBiasGradient<T, true>>
+                   : attention_bwd_dbias_kernel<PlannedBiasGradient<T, false>>;
+  };
+  launch(dispatch_instance(args.dtype, instance), args.plan.launch, stream, args);
 }
 
 }  // namespace voltur

@@ -89,24 +89,21 @@ struct Eight {
   VOLTUR_DEVICE uint32_t word(int i) const { return chunk[i / 4 % (sizeof(T) / 2)].word[i % 4]; }
 };
 
-// As rescale_rows(), from float32 rows in global memory.
-template <class Tile>
-VOLTUR_DEVICE float load_rescaled_rows(const Matrix<const float>& source, const Tile& tile) {
+// As rescale_rows(), from float32 rows in global memory. load(row) gives the lane's part of the row
+// that lies that far below its first; see ChunkGrid.
+template <class Tile, class Load>
+VOLTUR_DEVICE float load_rescaled_rows(const Tile& tile, Load load) {
   using Grid = ChunkGrid<Tile, kWarpSize>;
   // Passes whose reads are in flight. The kernels of narrow heads have fewer registers.
   constexpr int kBatch = std::min(Grid::kPasses, plan::is_narrow(Tile::kColumns) ? 2 : 4);
   static_assert(Tile::kRows % (kBatch * Grid::kPassRows) == 0);
-  const Matrix<const float> share = Grid::share(source);
   const int own_row = lane_index() / (kWarpSize / Tile::kRows);
   float own_amax = 0;
 #pragma unroll 1
   for (int first = 0; first < Tile::kRows; first += kBatch * Grid::kPassRows) {
     Eight<float> rows[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int row = first + i * Grid::kPassRows;
-      if (share.holds(row, 0)) rows[i] = Eight<float>::load(share.at(row, 0));
-    }
+    for (int i = 0; i < kBatch; ++i) rows[i] = load(first + i * Grid::kPassRows);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int row = first + i * Grid::kPassRows;

@@ -1,6 +1,6 @@
 // Flash attention. A block takes a tile of queries of one head, in one or several batch rows, and
-// loops over the keys. Scores, weights and the output stay in registers; keys, values and the bias
-// pass through shared memory.
+// loops over the keys. Scores, weights and the output stay in registers; keys, values and an
+// aligned bias pass through shared memory.
 #pragma once
 
 #include "cuda/attention/gate.cuh"
@@ -12,6 +12,8 @@ template <class Config>
 struct ForwardBlock {
   static constexpr plan::AttentionTiles kTiles = Config::kTiles;
   static constexpr BiasPath kBias = kTiles.bias;
+  static constexpr bool kAligned = kBias == BiasPath::kAligned;
+  static constexpr bool kGeneral = kBias == BiasPath::kGeneral;
   static constexpr int kHeadDim = kTiles.head_dim;
   static constexpr int kSlice = kTiles.slice();
   static constexpr int kStep = kTiles.step;
@@ -27,12 +29,13 @@ struct ForwardBlock {
 
   using Stored = typename Config::Stored;
   using Element = typename Config::Element;
-  using Queries = RowOperand<Element, kWarpQueries, kHeadDim, kInRegisters>;
+  using Queries = RowOperand<Element, kWarpQueries, kTiles.depth, kInRegisters>;
   using QueryTile = typename Queries::Tile;
   using Pipeline = KvPipeline<Config>;
   using WarpMask = TileMask<kWarpQueries, kStep>;
   using TileScores = Scores<kWarpQueries, kStep>;
-  using Output = Accumulator<kWarpQueries, kSlice>;
+  using Output = Accumulator<kWarpQueries, kTiles.result_columns()>;
+  using General = GeneralPath<Config>;
   using Gate = OutputGate<Stored, kWarpQueries, kSlice>;
   using Softmax = SoftmaxFor<Stored, Output::kLaneRows>;
   using Scales = PerRow<TileScores>;
@@ -92,7 +95,11 @@ struct ForwardBlock {
       const auto from_float32 = [&] {
         const auto queries = place.head.template matrix_of<const float>(
             args.query, place.head.queries(args), args.key_dim);
-        return load_rescaled_rows(queries.from(place.first_query, 0), tile);
+        const auto share =
+            ChunkGrid<QueryTile, kWarpSize>::share(queries.from(place.first_query, 0));
+        return load_rescaled_rows(tile, [&](int row) {
+          return share.holds(row, 0) ? Eight<float>::load(share.at(row, 0)) : Eight<float>{};
+        });
       };
       const float amax = is_float32<Config>(args) ? from_float32() : rescale_rows(tile);
       return Scales::template gathered<kWarpQueries>(scale * row_scale(amax));
@@ -113,7 +120,8 @@ struct ForwardBlock {
 #pragma unroll
     for (int i = 0; i < Output::kLaneRows; ++i) {
       rows[i] = softmax.statistics(i);
-      scale_row(output, i, close_row(rows[i], sink) * softmax.output_scale(i),
+      const float factor = close_row(rows[i], sink) * softmax.output_scale(i);
+      scale_row(output, i, kGeneral ? factor * args.kept_scale : factor,
                 lane_query + Output::row(i) < queries);
     }
     if (args.statistics.data != nullptr && first_column + Output::first_column() == 0) {
@@ -137,30 +145,26 @@ struct ForwardBlock {
     store();
   }
 
-  // S = Q K^T. Without a bias, the accumulator starts as the mask over keys.
+  // S = Q K^T. Without an aligned bias, the accumulator starts as the mask over keys.
   static VOLTUR_DEVICE TileScores qk(const Queries& queries, const Pipeline& kv) {
-    TileScores scores = kBias == BiasPath::kNone ? kv.bias() : TileScores{};
+    TileScores scores = kAligned ? TileScores{} : kv.bias();
     queries.mma_abt(scores, kv.keys());
     return scores;
   }
 
-  // S = cap(S * factors) + bias. Without a bias this does nothing, and the softmax scales.
-  static VOLTUR_DEVICE void add_bias(const ForwardArguments& args, TileScores& scores,
-                                     Scales factors, const Pipeline& kv) {
-    if constexpr (kBias != BiasPath::kNone) {
-      if (kBias == BiasPath::kGeneral) factors = apply_cap(scores, factors, args.soft_cap);
+  // S = S * factors + bias. Without an aligned bias this does nothing, and the softmax scales.
+  static VOLTUR_DEVICE void add_bias(TileScores& scores, const Scales& factors,
+                                     const Pipeline& kv) {
+    if constexpr (kAligned) {
       const TileScores bias = kv.bias();
       for_each_element<TileScores>([&](int i, int j) {
-        // A key that a mask hides from only some queries has been read.
-        const bool hidden = kBias == BiasPath::kGeneral && bias.at[i][j] == -kInfinity;
-        scores.at[i][j] = hidden ? -kInfinity : fmaf(scores.at[i][j], factors.at[i], bias.at[i][j]);
+        scores.at[i][j] = fmaf(scores.at[i][j], factors.at[i], bias.at[i][j]);
       });
     }
   }
 
   // From products to masked logits, for any tile.
-  static VOLTUR_DEVICE void to_logits(const ForwardArguments& args, TileScores& scores,
-                                      const Scales& scales, const Pipeline& kv,
+  static VOLTUR_DEVICE void to_logits(TileScores& scores, const Scales& scales, const Pipeline& kv,
                                       const WarpMask& mask) {
     if constexpr (kRescaled) {
       const KeyAmaxes amaxes = kv.amaxes();
@@ -171,24 +175,23 @@ struct ForwardBlock {
             [&](int i, int j) { scores.at[i][j] *= both_scales(scales.at[i], 1); });
       }
     }
-    add_bias(args, scores, scales, kv);
+    add_bias(scores, scales, kv);
     mask.apply(scores, kv.key());
   }
 
   // From the products of a plain tile to its weights, if they fit the softmax as it stands.
-  static VOLTUR_DEVICE bool try_lazy_softmax(const ForwardArguments& args, TileScores& scores,
-                                             const Scales& scales, const Pipeline& kv,
-                                             Softmax& softmax) {
+  static VOLTUR_DEVICE bool try_lazy_softmax(TileScores& scores, const Scales& scales,
+                                             const Pipeline& kv, Softmax& softmax) {
     if constexpr (kRescaled) {
-      constexpr bool kPlain = kBias == BiasPath::kNone;
+      constexpr bool kPlain = !kAligned;
       const float key_scale = column_scale(kv.amaxes().key()) * (kPlain ? kLog2E : 1);
       const Scales factors =
           Scales::of([&](int i) { return both_scales(scales.at[i], key_scale); });
-      add_bias(args, scores, factors, kv);
+      add_bias(scores, factors, kv);
       return softmax.try_lazy_update(scores, kPlain ? factors : Scales::all(kLog2E), kv.amaxes());
     } else {
-      add_bias(args, scores, scales, kv);
-      return softmax.try_lazy_update(scores);
+      add_bias(scores, scales, kv);
+      return softmax.try_lazy_update(scores, kGeneral ? scales.at[0] : 1);
     }
   }
 
@@ -204,19 +207,80 @@ struct ForwardBlock {
     return kHeadDim > 64 && !kCopiesAreAsync ? any_lane(kv.is_plain()) : kv.is_plain();
   }
 
+  // The general path's logits, for any tile.
+  static VOLTUR_DEVICE TileScores general_logits(const ForwardArguments& args,
+                                                 const Queries& queries, Scales factors,
+                                                 const Pipeline& kv, const WarpMask& mask,
+                                                 const typename General::Terms& terms) {
+    TileScores scores{};
+    queries.mma_abt(scores, kv.keys());
+    if constexpr (kRescaled) {
+      const KeyAmaxes amaxes = kv.amaxes();
+      if (amaxes.mixed()) {
+        scale_columns(scores,
+                      [&](int j) { return column_scale(amaxes.of_column<TileScores>(j).key()); });
+      } else {
+        for (float& factor : factors.at) factor = both_scales(factor, column_scale(amaxes.key()));
+      }
+    }
+    factors = apply_cap(scores, factors, args.soft_cap);
+    const TileScores bias = terms.bias();
+    for_each_element<TileScores>([&](int i, int j) {
+      // Only native bfloat16 can overflow in a product that a bias of -inf hides.
+      const bool hidden = !Format<Element>::kFitsFp16 && bias.at[i][j] == -kInfinity;
+      scores.at[i][j] = hidden ? -kInfinity : fmaf(scores.at[i][j], factors.at[i], bias.at[i][j]);
+    });
+    if (kv.visible() != bits_below(kStep)) hide_columns(scores, kv.visible());
+    terms.hide(scores);
+    mask.apply(scores, kv.key());
+    return scores;
+  }
+
+  // Its step for any tile. Gives false if the scores outgrew the softmax, which is then no longer
+  // steady, and the step must be taken again.
+  static VOLTUR_DEVICE bool general_step(const ForwardArguments& args, const Queries& queries,
+                                         const Scales& scales, Pipeline& kv, const WarpMask& mask,
+                                         Softmax& softmax, Output& output, bool& steady) {
+    const typename General::Terms terms(args, kv.key());
+    if (terms.hides_all()) {
+      kv.prefetch_late();
+      return true;
+    }
+    TileScores s = general_logits(args, queries, scales, kv, mask, terms);
+    if (steady && kv.is_plain()) {
+      if constexpr (kRescaled) {
+        steady = softmax.try_lazy_update(s, Scales::all(kLog2E), kv.amaxes());
+      } else {
+        steady = softmax.try_lazy_update(s);
+      }
+      if (!steady) return false;
+    } else {
+      steady = softmax.update(s, kv.amaxes(), output);
+    }
+    terms.drop(s);
+    pv(output, s, kv);
+    return true;
+  }
+
   static VOLTUR_DEVICE void run(const ForwardArguments& args) {
     const Place place(args);
-    const Head& head = place.head;
+    const Head head = kGeneral ? place.head.shifted(args) : place.head;
+    const Head block_head = kGeneral ? head : place.block_head;
     const int first_query = place.first_query;
     if (kTakesGate) Gate::prefetch(args, head, first_query);
 
+    const TileMask<kQueries, kStep> block_mask(head.band(args), place.block_query);
+    const int section = head.section(args);
+    int first_key = std::max(block_mask.begin(), section);
+    int section_end = section + args.section_columns;
+    if constexpr (kGeneral) {
+      narrow_columns(args, head, place.block_query,
+                     std::min(place.block_query + kQueries, args.queries), first_key, section_end);
+    }
     // From here on, keys count from the block's first.
-    const TileMask<kQueries, kStep> block_mask(args.band, place.block_query);
-    const int section = head.section(args), section_end = section + args.section_columns;
     const auto reached = [&](int keys) { return block_mask.end(std::min(keys, section_end)); };
-    const int first_key = std::max(block_mask.begin(), section);
-    const int end = reached(block_keys(args, place.block_head, place.block_query)) - first_key;
-    const WarpMask mask(args.band, first_query, first_key);
+    const int end = reached(block_keys(args, block_head, place.block_query)) - first_key;
+    const WarpMask mask(head.band(args), first_query, first_key);
     const int queries = head.queries(args), keys = reached(head.keys(args));
     const int warp_keys = place.exists && first_query < queries ? mask.end(keys - first_key) : 0;
 
@@ -226,9 +290,9 @@ struct ForwardBlock {
             .from(first_query, 0));
     query_copy.fetch(query_tile);
 
-    Pipeline kv(
-        args, head, head.key_head(args), keys, place.batch_row, place.first_column,
-        {place.block_head, place.block_query, first_key, place.warp, place.warp_row, warp_keys});
+    const WarpOrigin origin{block_head, place.block_query, first_key, place.warp, place.warp_row};
+    if constexpr (kGeneral) General::start(args, origin);
+    Pipeline kv(args, head, head.key_head(args), keys, place.batch_row, place.first_column, origin);
     const float scale = head.scale(args);
     kv.start([&] { query_copy.commit(query_tile); });
     const Scales scales = prepare_queries(args, place, scale);
@@ -238,29 +302,34 @@ struct ForwardBlock {
     Output o{};
     Softmax softmax = start_softmax(scale);
     kv.prefetch_early();
+    bool steady = false;
     // The outer loop takes any tile.
 #pragma unroll 1
     while (kv.key() < end) {
-      bool steady = false;
-      if (kv.key() < warp_keys && kv.is_visible() && !mask.misses(kv.key())) {
+      if (!kGeneral) steady = false;
+      if (kv.key() >= warp_keys || !kv.is_visible() || mask.misses(kv.key())) {
+        kv.prefetch_late();
+      } else if constexpr (kGeneral) {
+        if (!general_step(args, q, scales, kv, mask, softmax, o, steady)) continue;
+      } else {
         TileScores s = qk(q, kv);
-        to_logits(args, s, scales, kv, mask);
+        to_logits(s, scales, kv, mask);
         steady = softmax.update(s, kv.amaxes(), o);
         pv(o, s, kv);
-      } else {
-        kv.prefetch_late();
       }
       kv.advance();
       if (!steady || !mask.covers(kv.key()) || !kv.is_plain()) continue;
+      if (kGeneral && !General::is_plain(args, kv.key())) continue;
+      const int last = kGeneral ? std::min(General::range().plain_end - 1, mask.high) : mask.high;
       // The inner one does nearly all the work, and has no branch but its exits: at a hidden or
       // mixed tile, at the mask's edge, and where scores outgrow the softmax.
 #pragma unroll 1
       do {
         TileScores s = qk(q, kv);
-        if (!try_lazy_softmax(args, s, scales, kv, softmax)) break;
+        if (!try_lazy_softmax(s, scales, kv, softmax)) break;
         pv(o, s, kv);
         kv.advance();
-      } while (stays_plain(kv) && mask.covers_end(kv.key()));
+      } while (stays_plain(kv) && kv.key() + kStep - 1 <= last);
     }
     kv.drain();
     finish(args, softmax, o);

@@ -8,6 +8,16 @@ namespace voltur {
 
 struct Head {
   int group, batch, head;
+  int shift = 0;  // the position of its first query; the kernels that take none fold this away
+
+  VOLTUR_DEVICE Head shifted(const AttentionArguments& args) const {
+    const int own = entry(args.query_offset, 0), most = plan::kMaxQueryOffset;
+    return {group, batch, head, std::min(std::max(own, -most), most)};
+  }
+
+  VOLTUR_DEVICE Band band(const AttentionArguments& args) const {
+    return {args.band.low + shift, args.band.high + shift, args.band.width};
+  }
 
   template <class T>
   VOLTUR_DEVICE int64_t offset(const Strided<T>& array, int row = 0, int column = 0) const {
@@ -46,7 +56,7 @@ struct Head {
   // Those that lie past the band of the last query count as past the length.
   VOLTUR_DEVICE int keys(const AttentionArguments& args) const {
     return std::min(length(args.key_lengths, args.keys),
-                    std::max(queries(args) + args.band.high, 0));
+                    std::max(queries(args) + band(args).high, 0));
   }
 
   VOLTUR_DEVICE float scale(const AttentionArguments& args) const {
@@ -59,11 +69,12 @@ struct Head {
   }
 
   VOLTUR_DEVICE Head key_head(const AttentionArguments& args) const {
-    return {group, batch, args.heads_per_key_head == 1 ? head : head / args.heads_per_key_head};
+    return {group, batch, args.heads_per_key_head == 1 ? head : head / args.heads_per_key_head,
+            shift};
   }
   // Of a key head, one of the query heads that read it.
   VOLTUR_DEVICE Head member(int heads_per_key_head, int index) const {
-    return {group, batch, head * heads_per_key_head + index};
+    return {group, batch, head * heads_per_key_head + index, shift};
   }
 
   VOLTUR_DEVICE float bias(const AttentionArguments& args, int query, int key) const {

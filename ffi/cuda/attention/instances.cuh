@@ -29,7 +29,8 @@ struct PlannedAttention {
   using Element = TensorElement<Stored>;
   static constexpr bool kRescaled = kIsRescaled<Stored>;
   static constexpr plan::AttentionTiles kTiles =
-      kCardTiles.attention.tiles(kCardTiles.attention.find(kPass, kHeadDim, kBias), kRescaled);
+      kCardTiles.attention.tiles(kCardTiles.attention.find(kPass, kHeadDim, kBias), kRescaled)
+          .trimmed(kHeadDim);
   static_assert(kTiles.shared_bytes() <= plan::planned_card(kArchitecture).shared_bytes);
 };
 
@@ -53,17 +54,21 @@ template <Pass kPass, int kMinDim = 0, int kMaxDim = plan::kMaxHeadDim, class Ar
 void launch_attention(const plan::AttentionPlan& plan, const Arguments& args, Stream stream,
                       Choose choose) {
   const auto launch_row = [&](auto index) {
-    constexpr plan::AttentionTiles kRow = kCardTiles.attention.row(decltype(index)::value);
-    if constexpr (kRow.pass == kPass && kRow.head_dim >= kMinDim && kRow.head_dim <= kMaxDim) {
-      if (plan.tiles.head_dim == kRow.head_dim && plan.tiles.bias == kRow.bias) {
-        launch_instance<kPass, kRow.head_dim, kRow.bias>(plan, args, stream, choose);
+    // Each row has an instance of its own width, and then one for each trimmed dim.
+    constexpr int kIndex = decltype(index)::value, kRows = kCardTiles.attention.size();
+    constexpr plan::AttentionTiles kRow = kCardTiles.attention.row(kIndex % kRows);
+    constexpr int kDepth = kIndex < kRows ? kRow.head_dim : plan::kTrimmedDims[kIndex / kRows - 1];
+    if constexpr (kRow.pass == kPass && kRow.head_dim >= kMinDim && kRow.head_dim <= kMaxDim &&
+                  kRow.trimmed(kDepth).depth == kDepth) {
+      if (plan.tiles.depth == kDepth && plan.tiles.bias == kRow.bias) {
+        launch_instance<kPass, kDepth, kRow.bias>(plan, args, stream, choose);
         return true;
       }
     }
     return false;
   };
-  launch_first_row(plan.tiles, std::make_integer_sequence<int, kCardTiles.attention.size()>{},
-                   launch_row);
+  constexpr int kCount = kCardTiles.attention.size() * (1 + std::size(plan::kTrimmedDims));
+  launch_first_row(plan.tiles, std::make_integer_sequence<int, kCount>{}, launch_row);
 }
 
 }  // namespace voltur

@@ -23,7 +23,7 @@ class KvPipeline {
   static constexpr bool kDerivesStage =
       kTiles.resident_blocks > 2 &&
       (kRescaled || (kCopiesAreAsync &&
-                     (kBias == BiasPath::kNone || !Format<typename Config::Stored>::kFitsFp16)));
+                     (kBias != BiasPath::kAligned || !Format<typename Config::Stored>::kFitsFp16)));
 
   using KeyTile = SwizzledTile<typename Config::Element, kStep, Config::kTiles.head_dim>;
   using ValueTile = SwizzledTile<typename Config::Element, kStep, Config::kTiles.slice()>;
@@ -33,7 +33,7 @@ class KvPipeline {
  public:
   // Reads a head's keys from origin.column up to `keys`, and their values from `value_column` on.
   VOLTUR_DEVICE KvPipeline(const ForwardArguments& args, const Head& head, const Head& key_head,
-                           int keys, uint32_t batch_row, int value_column, const BiasOrigin& origin)
+                           int keys, uint32_t batch_row, int value_column, const WarpOrigin& origin)
       : batch_row_(batch_row),
         key_copy_(key_head.matrix(args.key, keys, args.key_dim).from(origin.column, 0)),
         value_copy_(
@@ -90,7 +90,8 @@ class KvPipeline {
     return bias_.template terms<kStep>(stage_ + kBiasOffset, 0,
                                        [&](auto& bias) { hide_columns(bias, mask_.visible()); });
   }
-  VOLTUR_DEVICE bool is_visible() const { return mask_.visible() != 0 && !bias_.hides_all(); }
+  VOLTUR_DEVICE uint32_t visible() const { return mask_.visible(); }
+  VOLTUR_DEVICE bool is_visible() const { return mask_.visible() != 0; }
   VOLTUR_DEVICE bool is_plain() const { return is_visible() && !(kRescaled && amaxes().mixed()); }
 
  private:

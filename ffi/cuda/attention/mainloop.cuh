@@ -28,7 +28,7 @@ VOLTUR_DEVICE Head locate(const AttentionArguments& args, uint32_t index, int& f
 template <class Element, int kRows, int kDepth, bool kInRegisters>
 class RowOperand {
  public:
-  using Tile = OperandTile<Element, kRows, kDepth>;
+  using Tile = OperandTile<Element, kRows, plan::power_of_two_from(kDepth)>;
 
   VOLTUR_DEVICE explicit RowOperand(const Tile& tile) : tile_(tile) {
     if constexpr (kInRegisters) operand_ = load_operand<kRows, kDepth>(tile);
@@ -100,7 +100,7 @@ template <class Stored, int kRows, int kColumns, class... Epilogues>
 VOLTUR_DEVICE void store_accumulator(const Accumulator<kRows, kColumns>& acc, uint32_t offset,
                                      const Matrix<Half>& target, const Epilogues&... epilogues) {
   using Result = Accumulator<kRows, kColumns>;
-  const SwizzledTile<Half, kRows, kColumns> tile{offset};
+  const SwizzledTile<Half, kRows, plan::power_of_two_from(kColumns)> tile{offset};
   for_each_element<Result>([&](int i, int j) {
     if (j % 2 != 0) return;
     shared_store(

@@ -130,9 +130,8 @@ struct TileMask {
   VOLTUR_DEVICE bool misses(int column) const {
     return column + kStep <= low() || column >= high + kRows;
   }
-  VOLTUR_DEVICE bool covers_end(int column) const { return column + kStep - 1 <= high; }
   VOLTUR_DEVICE bool covers(int column) const {
-    return column >= low() + kRows - 1 && covers_end(column);
+    return column >= low() + kRows - 1 && column + kStep - 1 <= high;
   }
 
   VOLTUR_DEVICE Mask row(int index) const { return {low() + index, high + index}; }

@@ -1,5 +1,6 @@
 // Attention with too few scores to fill a tile, such as one query on four templates.
 // A row takes one lane for every eight columns of its head, and no tensor core.
+#include "cuda/attention/dropout.cuh"
 #include "cuda/attention/float32.cuh"
 #include "cuda/attention/mask.cuh"
 #include "cuda/attention/softmax.cuh"
@@ -36,6 +37,7 @@ struct SmallLane {
     head.batch = divmod(index, args.batch);
     exists = index < static_cast<uint64_t>(args.groups);
     head.group = exists ? index : 0;
+    head = head.shifted(args);
   }
 
   VOLTUR_DEVICE RowPart load(const Head& of, const Strided<const Half>& array, int rows, int dim,
@@ -65,17 +67,32 @@ struct SmallLane {
 struct SmallScore {
   bool visible;
   float logit, cap_slope;
+  float kept;  // dropout's factor
 
   // `inside`: the query and the key are within their lengths.
   VOLTUR_DEVICE SmallScore(const AttentionArguments& args, const Head& head, int query, int key,
                            bool inside, float product)
       : cap_slope(1) {
     float scale = head.scale(args);
-    const auto flag_in = [&](const Strided<const uint8_t>& mask) {
-      return load_any({mask.data, Dtype::kBool}, head.offset(mask, query, key), 1);
+    const auto bit_in = [&](const Strided<const uint32_t>& words) {
+      return words.data == nullptr ||
+             global_load<uint32_t>(head.at(words, query / kWarpSize, key)) >> query % kWarpSize & 1;
     };
-    const float flag = args.mask.data != nullptr ? flag_in(args.mask) : flag_in(args.key_mask);
-    visible = inside && flag != 0 && (TileMask<1, 1>(args.band, query).row(0).bits(key) & 1);
+    const float flag =
+        load_any({args.key_mask.data, Dtype::kBool}, head.offset(args.key_mask, 0, key), 1);
+    visible = inside && flag != 0 && bit_in(args.mask) &&
+              (TileMask<1, 1>(head.band(args), query).row(0).bits(key) & 1);
+    if (args.query_segments.data != nullptr) {
+      visible &= global_load<int>(head.at(args.query_segments, query)) ==
+                 global_load<int>(head.at(args.key_segments, 0, key));
+    }
+    kept = bit_in(args.kept) ? args.kept_scale : 0;
+    if (args.seeds.data != nullptr) {
+      const auto seeds = global_load<Words<2>>(head.at(args.seeds));
+      if (dropout_word(seeds.word[0], query) * dropout_word(seeds.word[1], key) < args.drop_below) {
+        kept = 0;
+      }
+    }
     if (args.soft_cap != 0) {
       product = soft_cap(product * scale, args.soft_cap);
       cap_slope = soft_cap_slope(product, args.soft_cap);
@@ -106,7 +123,7 @@ attention_small_fwd_kernel(const SmallArguments<ForwardArguments> args) {
     const float factor = fast_exp2((row.row_max - row_max) * kLog2E);
     const float weight = fast_exp2((score.logit - row_max) * kLog2E);
     row = {row_max, fmaf(row.row_sum, factor, weight)};
-    output.add(weight, v, factor);
+    output.add(weight * score.kept, v, factor);
   }
   const float factor = close_row(row, alive ? head.entry(args.sinks, -kInfinity) : -kInfinity);
   lane.store(args.output, args.value_dim, output, factor);
@@ -136,11 +153,11 @@ attention_small_bwd_kernel(const SmallArguments<BackwardArguments> args) {
       const RowPart cotangent = lane.load(head, args.cotangent, queries, args.value_dim, query);
       const auto terms = global_load<QueryTerms>(head.at(args.terms, query));
       const SmallScore score(args, head, query, key, query < queries && key < keys, lane.dot(q, k));
-      const float excess = lane.dot(cotangent, v) - terms.delta;
+      const float excess = fmaf(lane.dot(cotangent, v), score.kept, -terms.delta);
       if (!score.visible) continue;
       const float weight = weight_again(score.logit, terms);
       gradient.add(weight * excess * score.cap_slope, kBwdDkv ? q : k);
-      value_gradient.add(weight, cotangent);
+      value_gradient.add(weight * score.kept, cotangent);
       row_sum = fmaf(weight, excess, row_sum);
     }
   }

@@ -21,6 +21,16 @@ VOLTUR_DEVICE float soft_cap_slope(float capped, float cap) {
 template <class Scores>
 VOLTUR_DEVICE PerRow<Scores> apply_cap(Scores& products, const PerRow<Scores>& scales, float cap) {
   if (cap == 0) return scales;
+  // For the usual caps, tanh(x) = 1 - 2 / (1 + exp(2 x)) is within 3e-5 of the logit, in a third of
+  // the instructions.
+  if (cap >= 4 && cap <= 128) {
+    const float gain = 2 * kLog2E * fast_reciprocal(cap);
+    for_each_element<Scores>([&](int i, int j) {
+      const float power = fast_exp2(products.at[i][j] * (scales.at[i] * gain));
+      products.at[i][j] = fmaf(-2 * cap, fast_reciprocal(1 + power), cap);
+    });
+    return PerRow<Scores>::all(1);
+  }
   for_each_element<Scores>(
       [&](int i, int j) { products.at[i][j] = soft_cap(products.at[i][j] * scales.at[i], cap); });
   return PerRow<Scores>::all(1);
@@ -107,13 +117,14 @@ class OnlineSoftmax {
     return is_steady(largest * gain_);
   }
 
-  // Turns scores into weights and counts them. If one is too large it counts none and gives false.
+  // Turns scores times `factor` into weights and counts them. If one is too large it counts none
+  // and gives false.
   template <class Scores>
-  VOLTUR_DEVICE bool try_lazy_update(Scores& scores) {
+  VOLTUR_DEVICE bool try_lazy_update(Scores& scores, float factor = 1) {
     float sums[kLaneRows], largest = 0;
 #pragma unroll
     for (int i = 0; i < kLaneRows; ++i) {
-      sums[i] = exponentiate_row(scores, i, gain_, fmaf(-reference_[i], gain_, lift_));
+      sums[i] = exponentiate_row(scores, i, gain_ * factor, fmaf(-reference_[i], gain_, lift_));
       largest = fmaxf(largest, sums[i]);  // which passes over NaN
     }
     if (any_lane(largest > kLargestHalf)) return false;

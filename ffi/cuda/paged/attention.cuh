@@ -25,6 +25,7 @@ struct PlannedPaged {
       kPagedTable<kDecodes>.row(kPagedTable<kDecodes>.find(plan::kForward, kHeadDim, plan::kNone));
   static_assert(kTiles.shared_bytes() + plan::kAmaxBytes <=
                 plan::planned_card(kArchitecture).shared_bytes);
+  static constexpr bool kTakesDense = kDecodes;
   using Page = PageType;
 };
 
@@ -35,6 +36,7 @@ struct PagedBlock {
   static constexpr int kWarpRows = kTiles.warp_rows, kRows = kTiles.rows(),
                        kThreads = kTiles.threads();
   static constexpr bool kInRegisters = kTiles.in_registers > 0;
+  static constexpr bool kTakesDense = Config::kTakesDense && sizeof(typename Config::Page) > 1;
   // Beside the largest accumulator there are no registers for bytes on their way to becoming
   // float16.
   static constexpr bool kPrefetch =
@@ -137,21 +139,46 @@ struct PagedBlock {
   static VOLTUR_DEVICE float load_queries(const PagedArguments& args, const Place& place,
                                           const Sequence& sequence, const QueryTile& tile) {
     using Grid = ChunkGrid<QueryTile, kWarpSize>;
-    const Half* query = args.query.data + place.group * args.query.group_stride + Grid::column();
-#pragma unroll 4
-    for (int own = Grid::row(); own < kWarpRows; own += Grid::kPassRows) {
-      const int row = place.warp_row + own;
+    using Query = std::conditional_t<sizeof(Page) == 4, float, Half>;
+    const Query* query = reinterpret_cast<const Query*>(args.query.data) +
+                         place.group * args.query.group_stride + Grid::column();
+    const auto load = [&](int below) {
+      const int row = place.warp_row + Grid::row() + below;
       const bool real = row < place.rows && place.token(args, row) >= sequence.first_token &&
                         int(Grid::column()) < args.key_dim;
-      shared_store(
-          tile.at(own, Grid::column()),
-          real ? global_load<Chunk>(query + place.query(args, row) * args.key_dim) : Chunk{});
-    }
-    sync_warp();
+      return real ? Eight<Query>::load(query + place.query(args, row) * args.key_dim)
+                  : Eight<Query>{};
+    };
     const float scale = args.scale * entry(args.key_scales, place.group, place.key_head, 1.0f);
-    if (!converts(args)) return scale;
-    const float amax = rescale_rows(tile);
-    return scale * (kRescaled ? row_scale(amax) : amax / kFp16Amax);
+    if constexpr (sizeof(Query) == 4) {
+      return scale * row_scale(load_rescaled_rows(tile, load));
+    } else {
+#pragma unroll 4
+      for (int below = 0; below < kWarpRows; below += Grid::kPassRows) {
+        shared_store(tile.at(Grid::row() + below, Grid::column()), load(below).chunk[0]);
+      }
+      sync_warp();
+      if (!converts(args)) return scale;
+      const float amax = rescale_rows(tile);
+      return scale * (kRescaled ? row_scale(amax) : amax / kFp16Amax);
+    }
+  }
+
+  static VOLTUR_DEVICE void add_bias(const PagedArguments& args, TileScores& logits, int key) {
+    const Place place(args);
+#pragma unroll
+    for (int i = 0; i < TileScores::kLaneRows; ++i) {
+      const int row = std::min<int>(place.warp_row + TileScores::first_row() + TileScores::row(i),
+                                    place.rows - 1);
+      const Head head{place.group, place.sequence, place.head(args, row)};
+      const float* terms = head.at(args.bias, place.token(args, row));
+#pragma unroll
+      for (int j = 0; j < TileScores::kLaneColumns; ++j) {
+        const uint32_t column = key + TileScores::first_column() + TileScores::column(j);
+        const float term = global_load<float>(terms + std::min(column, args.page_size.value - 1));
+        logits.at[i][j] = term == -kInfinity ? term : logits.at[i][j] + term;
+      }
+    }
   }
 
   static VOLTUR_DEVICE void add_alibi(const PagedArguments& args, TileScores& logits, int length,
@@ -214,7 +241,7 @@ struct PagedBlock {
         const int64_t at = part * args.value_dim + column + Output::column(j);
         const Vector<float, 2> pair{
             {real ? output.at[i][j] * factor : 0, real ? output.at[i][j + 1] * factor : 0}};
-        whole ? store_pair(args.results.output + at, args.dtype, pair.element[0], pair.element[1])
+        whole ? store_pair(args.results, args.dtype, at, pair.element[0], pair.element[1])
               : global_store(args.partial + at, pair);
       }
     }
@@ -235,7 +262,12 @@ struct PagedBlock {
 
     // A step's pages are looked up while the step before it is on its way.
     int pages[kRuns];
+    const bool has_flags = kTakesDense && args.key_mask.data != nullptr;
+    const uint8_t* flags = Head{place.group, place.sequence, place.key_head}.at(args.key_mask);
+    uint32_t flag = 0;
     const auto look_up = [&](int step) {
+      const int key = steps.key(step) + lane_index() % kStep;
+      if (has_flags && key < steps.end) flag = global_load<uint8_t>(flags + key);
 #pragma unroll
       for (int run = 0; run < kRuns; ++run) {
         pages[run] = sequence.fetch_page(steps.key(step) + run * kPageMultiple,
@@ -256,6 +288,7 @@ struct PagedBlock {
           present |= bits_below(kPageMultiple) << run * kPageMultiple;
       }
       present &= bits_below(steps.end - key);
+      if (has_flags) present &= ballot(flag != 0);
       if (step <= steps.sinks) {
         present &= paged_mask(args, steps.first_position).onward(key);
       }
@@ -283,8 +316,9 @@ struct PagedBlock {
     const Queries queries(query_tile);
     // Where logits are only a positive multiple of the products, the softmax applies it for
     // nothing.
+    const bool has_bias = kTakesDense && args.bias.data != nullptr;
     const bool plain = !converts(args) && args.soft_cap == 0 && args.slopes.data == nullptr &&
-                       scale > 1e-30f && scale < 1e30f;
+                       !has_bias && plan::keeps_order(scale);
     Softmax softmax = start_softmax(args, plain ? scale : 1);
     Output output{};
     // All the warp's rows see the whole steps that start between these keys.
@@ -327,6 +361,7 @@ struct PagedBlock {
               args.soft_cap);
           for_each_element<TileScores>([&](int i, int j) { weights.at[i][j] *= factors.at[i]; });
           if (args.slopes.data != nullptr) add_alibi(args, weights, sequence.length, key);
+          if (has_bias) add_bias(args, weights, key);
         }
         if (!steady) {
           if (!covered) hide(args, weights, sequence.length, key, present);
@@ -356,8 +391,9 @@ void launch_paged(const plan::PagedPlan& plan, const PagedArguments& args, Strea
     const auto instance = [&](auto page) {
       return choose(PlannedPaged<kHeadDim, kDecodes, decltype(page)>{});
     };
-    launch(dispatch_dtype<int8_t, Half, BFloat>(args.page_dtype, instance), plan.launch, stream,
-           args);
+    using Widest = std::conditional_t<kDecodes, float, BFloat>;
+    launch(dispatch_dtype<int8_t, Half, BFloat, Widest>(args.page_dtype, instance), plan.launch,
+           stream, args);
     return true;
   };
   launch_first_row(plan.tiles, std::make_integer_sequence<int, kPagedTable<kDecodes>.size()>{},

@@ -54,8 +54,8 @@ paged_combine_kernel(const CombineArguments args) {
       sums[0] += pair.element[0];
       sums[1] += pair.element[1];
     }
-    store_pair(args.results.output + int64_t{block_index()} * dim + column, args.dtype,
-               sums[0] * factor, sums[1] * factor);
+    store_pair(args.results, args.dtype, int64_t{block_index()} * dim + column, sums[0] * factor,
+               sums[1] * factor);
   }
   if (thread_index() == 0) store_lse(args.results, block_index(), all);
 }

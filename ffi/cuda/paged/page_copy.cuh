@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bytes.cuh"
-#include "cuda/common/tile_copy.cuh"
+#include "cuda/attention/float32.cuh"
 #include "cuda/paged/sequence.cuh"
 #include "cuda/scaling/amax.cuh"
 
@@ -70,6 +70,49 @@ class PageCopy {
   static_assert(kRuns <= 2);
   ChunkTransfer transfers_[Grid::kPasses];
   Held held_[Grid::kPasses] = {};
+};
+
+// A step of float32 would not fit in registers, so commit() reads it, a part at a time.
+template <class Tile, int kThreads>
+class PageCopy<Tile, kThreads, float> {
+  using Grid = ChunkGrid<Tile, kThreads>;
+
+ public:
+  static constexpr bool kRescaled = true;
+  static constexpr int kRuns = 1;
+
+  VOLTUR_DEVICE void fetch(const Tile&, const float* head, int pitch, int columns,
+                           const int64_t (&slots)[kRuns], uint32_t rows) {
+    source_ = Grid::share_afresh(Matrix<const float>{head + slots[0] * pitch, pitch, 0, columns});
+    rows_ = source_.columns > 0 ? rows >> Grid::row() : 0;
+  }
+
+  VOLTUR_DEVICE void commit(const Tile& tile, uint32_t amaxes) const {
+    constexpr int kBatch = std::min(Grid::kPasses, 4);
+    static_assert(Tile::kRows == kPageMultiple && Tile::kRows % (kBatch * Grid::kPassRows) == 0);
+#pragma unroll 1
+    for (int first = 0; first < Tile::kRows; first += kBatch * Grid::kPassRows) {
+      Eight<float> held[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = first + i * Grid::kPassRows;
+        if (rows_ >> row & 1) held[i] = Eight<float>::load(source_.at(row, 0));
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int row = first + i * Grid::kPassRows + Grid::row();
+        const float amax = held[i].amax(Grid::kRowChunks);
+        shared_store(tile.at(row, Grid::column()), held[i].in_fp16(amax));
+        if (Grid::column() == 0) {
+          shared_store(amaxes + 4 * row, uint16_t(bit_cast<uint32_t>(amax) >> 16));
+        }
+      }
+    }
+  }
+
+ private:
+  Matrix<const float> source_;
+  uint32_t rows_;
 };
 
 }  // namespace voltur

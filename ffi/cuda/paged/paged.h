@@ -17,7 +17,7 @@ struct Sequences {
 
 struct PagedResults {
   Grouped<const float*> sinks;
-  Half* output;  // [query, value_dim], a query being a (group, sequence, token, head)
+  void* output;  // [query, value_dim], a query being a (group, sequence, token, head)
   float* lse;    // [query]
 };
 
@@ -25,8 +25,11 @@ struct PagedArguments : Sequences {
   Grouped<const Half*> query;
   Grouped<const void*> keys, values;
   Grouped<const float*> slopes;
-  PagedResults results;  // if there is one split
-  float* partial;        // else [query, split, value_dim], unwritten where the row_sum is zero,
+  // Only for a dense cache, in which each sequence has one page.
+  Strided<const uint8_t> key_mask;  // by key head; false for a key that none of its rows sees
+  Strided<const float> bias;        // by head and token
+  PagedResults results;             // if there is one split
+  float* partial;  // else [query, split, value_dim], unwritten where the row_sum is zero,
   RowStatistics* statistics;  // and [query, split]
   float scale, soft_cap;
   int window, sink_tokens;

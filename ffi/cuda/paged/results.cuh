@@ -10,9 +10,14 @@ VOLTUR_DEVICE void store_lse(const PagedResults& results, int64_t query, const R
   if (results.lse != nullptr) global_store(results.lse + query, row.row_max + logf(row.row_sum));
 }
 
-VOLTUR_DEVICE void store_pair(Half* target, Dtype dtype, float low, float high) {
-  global_store(target, with_dtype<Half, BFloat>(
-                           dtype, [&](auto type) { return pack<decltype(type)>(low, high); }));
+VOLTUR_DEVICE void store_pair(const PagedResults& results, Dtype dtype, int64_t index, float low,
+                              float high) {
+  if (dtype == Dtype::kFloat32) {
+    return global_store(static_cast<float*>(results.output) + index, Vector<float, 2>{low, high});
+  }
+  global_store(
+      static_cast<Half*>(results.output) + index,
+      with_dtype<Half, BFloat>(dtype, [&](auto type) { return pack<decltype(type)>(low, high); }));
 }
 
 }  // namespace voltur

@@ -18,8 +18,14 @@ enum class Pass {
 enum class BiasPath {
   kNone,
   kAligned,  // rows of the queries' 16-bit dtype that start on 16-byte boundaries
-  kGeneral,  // any dtype and broadcast, a mask per query, or a soft cap
+  kGeneral,  // any bias, a mask per query, segments, an offset, dropout or a soft cap
 };
+
+// The general path also has kernels for these head dims. They keep the tiles of the next power of
+// two, and leave out the matmuls of its padding.
+inline constexpr int kTrimmedDims[] = {48, 80, 96, 112, 192};
+
+constexpr int kWarpStateBytes = 80;  // see cuda/attention/general.cuh
 
 struct AttentionTiles {
   Pass pass;
@@ -31,24 +37,38 @@ struct AttentionTiles {
   int step;             // columns between two barriers; their visibility is one word
   int pieces;           // of a step, which the backward pass takes one after the other
   int in_registers;     // of the rows' one or two operands; the rest stay in shared memory
-  // With one, a step is fetched only after the last is done. The general path waits for its bias
-  // anyway, so there the other copies travel meanwhile and tie up no registers.
+  // With one, a step is fetched only after the last is done, and ties up no registers.
   int stages;
-  bool fetches_late;  // only once the scores are packed, where registers are short
+  // Where registers are short: the forward pass fetches the next step only once the scores are
+  // packed, and the general path its bias only after their matmul.
+  bool fetches_late;
   bool always_mixed;  // the backward pass has no faster step for tiles that are not mixed
   int batch_rows;     // that share one bias tile
   // Parts of a result's head dim, each of which computes the scores again. They go to different
   // blocks in the forward pass, and to different warps in the others.
   int slices;
+  int depth = head_dim;  // what the matmuls take of it
+
+  // For arrays with this head dim.
+  constexpr AttentionTiles trimmed(int dim) const {
+    AttentionTiles result = *this;
+    for (int own : kTrimmedDims) {
+      if (bias == BiasPath::kGeneral && own >= dim && 2 * own > head_dim && own < result.depth) {
+        result.depth = own;
+      }
+    }
+    return result;
+  }
 
   constexpr bool forward() const { return pass == Pass::kForward; }
   constexpr int rows() const { return warp_rows * row_warps; }
   constexpr int slice() const { return head_dim / slices; }
+  constexpr int result_columns() const { return slices == 1 ? depth : slice(); }
   constexpr int warps() const { return row_warps * (forward() ? batch_rows : slices); }
   constexpr int threads() const { return kWarpSize * warps(); }
 
   // A stage of shared memory holds the columns' two operands for each batch row, a chunk per query
-  // if those are the columns, and the bias.
+  // if those are the columns, and the bias or the general path's state.
   constexpr int pair_bytes() const {
     return step * (head_dim + (forward() ? slice() : head_dim)) * 2;
   }
@@ -56,7 +76,7 @@ struct AttentionTiles {
     return batch_rows * pair_bytes() + (pass == Pass::kBwdDkv ? step * kChunkBytes : 0);
   }
   constexpr int stage_bytes() const {
-    if (bias == BiasPath::kGeneral) return bias_offset() + warps() * warp_rows * step * 4;
+    if (bias == BiasPath::kGeneral) return bias_offset() + warps() * kWarpStateBytes;
     return bias_offset() + (bias == BiasPath::kAligned ? rows() * step * 2 : 0);
   }
   // The rows' operands follow the stages, or borrow them on their way to registers.

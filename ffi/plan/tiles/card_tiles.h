@@ -14,7 +14,8 @@ constexpr BiasPath kNone = BiasPath::kNone, kAligned = BiasPath::kAligned,
                    kGeneral = BiasPath::kGeneral;
 
 // A kernel is compiled for each row, in float16 and in bfloat16. Rows cost compile time, so only
-// those that pay exist. A row marked as rescaled replaces the one above it for bfloat16.
+// those that pay exist. A row marked as rescaled replaces the one above it for bfloat16. A row of
+// the general path also serves the trimmed dims below it, and may itself have such a dim.
 class AttentionTable {
  public:
   constexpr AttentionTable() = default;
@@ -36,6 +37,7 @@ class AttentionTable {
     const bool replaced = rescaled && index + 1 < size_ && rows_[index + 1].rescaled;
     AttentionTiles result = rows_[index + replaced];
     result.rescaled = rescaled;
+    result.head_dim = power_of_two_from(result.head_dim);
     return result;
   }
 

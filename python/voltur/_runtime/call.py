@@ -1,26 +1,23 @@
 """The way from an op to its kernels, and the JAX transforms that every op gets on it.
 
-Outermost first: the guard against forward mode, `custom_vjp`, the choice of platform, `vmap`,
-sharding, and then the op's own code, which sees one instance on one device.
+Outermost first: derivatives, the choice of platform, `vmap`, sharding, and then the op's own code,
+which sees one instance on one device.
 """
 
 import contextlib
 import contextvars
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from jax.interpreters.ad import zeros_like_aval
 
 from voltur import _plan
-from voltur._runtime import batching, dispatch, guards, sharding
-from voltur._runtime.batching import Arrays, Function, is_floating
+from voltur._runtime import batching, derivatives, dispatch, sharding
+from voltur._runtime.batching import Arrays, Function
 from voltur._runtime.loader import Library
 from voltur._runtime.op import ForwardOp, Gradients, Op, Results
 from voltur._runtime.sharding import Axes
@@ -32,7 +29,6 @@ RESIDUALS = "voltur_residuals"
 Operands = TypeVar("Operands", bound=NamedTuple)
 # Inside the transforms, every op is alike.
 _ForwardOp = ForwardOp[Any, Arrays]
-_Saved = tuple[Arrays, Arrays, jax.Array]  # operands, residuals, and which gradients are wanted
 
 
 @contextlib.contextmanager
@@ -82,7 +78,7 @@ def run_without_derivatives(
     op: ForwardOp[Operands, Results], implementation: str | None, operands: Operands
 ) -> Results:
     route = _route(op, implementation, operands)
-    arrays = guards.constant(op.name, tuple(operands))
+    arrays = derivatives.constant(op.name, tuple(operands))
     results = (
         _reference(op, operands._make(arrays)) if route is None else _forward_kernels(route, arrays)
     )
@@ -116,12 +112,29 @@ class _Route:
             local = batching.per_group(usual_promotion()(function))
             return batching.grouped(sharding.partitioned(local, operands, results, self.library))
 
-        arrays = guards.first_order_only(self.caller, arrays)
-        if self.name is not None:
-            return wrap(kernel)(arrays)
-        # A process with a GPU may still place a computation on the CPU. On an explicit mesh, the
-        # reference must be split as the kernels are, or the branches' types would differ.
-        return tuple(jax.lax.platform_dependent(arrays, cuda=wrap(kernel), default=wrap(reference)))
+        def run(arrays: Arrays) -> Arrays:
+            if self.name is not None:
+                return wrap(kernel)(arrays)
+            # A process with a GPU may still place a computation on the CPU. On an explicit mesh,
+            # the reference must be split as the kernels are, or the branches' types would differ.
+            branches = {"cuda": wrap(kernel), "default": wrap(reference)}
+            return tuple(jax.lax.platform_dependent(arrays, **branches))
+
+        return derivatives.with_tangents_of(self.for_tangents(reference), run)(arrays)
+
+    def for_tangents(self, reference: Function) -> Function:
+        """Tracing it warns, or raises if the call names an implementation."""
+
+        def announced(arrays: Arrays) -> Arrays:
+            reason = (
+                "the kernels have only first derivatives, in reverse mode, so jvp, jacfwd and "
+                'higher derivatives need implementation="xla"'
+            )
+            dispatch.fall_back(self.caller, self.name, reason)
+            with usual_promotion():
+                return tuple(reference(arrays))
+
+        return announced
 
     @property
     def differentiable(self) -> Op[Any, Arrays]:
@@ -141,11 +154,11 @@ class _Route:
         )
 
     def backward(
-        self, operands: Arrays, residuals: Arrays, cotangents: Arrays, flags: Sequence[bool]
+        self, operands: Arrays, residuals: Arrays, cotangents: Arrays, indices: Sequence[int]
     ) -> Arrays:
         op, first, second = self.differentiable, len(operands), len(operands) + len(residuals)
         names = self.named(*operands)._fields
-        wanted = frozenset(itertools.compress(names, flags))
+        wanted = frozenset(names[i] for i in indices)
 
         def in_order(gradients: Gradients) -> Arrays:
             return tuple(gradients[name] if name in wanted else None for name in names)
@@ -165,53 +178,52 @@ class _Route:
         return tuple(map(sharding.sharded_as, gradients, jax.tree.map(jax.typeof, operands)))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _differentiable(route: _Route, operands: Arrays) -> Arrays:
     return route.forward(route.op, operands)
 
 
-def _forward_rule(
-    route: _Route, primals: Sequence[CustomVJPPrimal | None]
-) -> tuple[Arrays, _Saved]:
-    op, operands = route.differentiable, tuple(None if x is None else x.value for x in primals)
-    # Which gradients are wanted travels as an empty array's shape. As static data it would be
-    # overwritten when a cached trace is differentiated for other operands.
-    wanted = [x is not None and x.perturbed and is_floating(x.value) for x in primals]
-    flags = jnp.zeros((0, *map(int, wanted)))
+def _jvp(route: _Route, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tuple[Arrays, Arrays]:
+    op, (operands,), indices = route.differentiable, primals, derivatives.varied(*tangents)
+
+    def reference(arrays: Arrays) -> Arrays:
+        return tuple(_reference(op, route.named(*arrays)))
+
     planner = functools.partial(_launches, op, route.named(*operands), True)
-    dispatch.choose(route.caller, route.library.name, planner)
+    if dispatch.choose(route.caller, route.name, planner) is None:
+        return derivatives.jvp(reference, operands, *tangents)
     results = route.forward(op.with_residuals or op, operands)
     if op.with_residuals:
         results = jax.tree.map(lambda y: checkpoint_name(y, RESIDUALS), results)
-    count = len(route.axes(op, operands)[1])
-    return results[:count], (operands, results if op.with_residuals else (), flags)
+    fixed, saved = jax.tree.flatten((operands, results if op.with_residuals else ()))
+    results = results[: len(route.axes(op, operands)[1])]
+    types, structure = jax.tree.flatten(jax.tree.map(jax.typeof, results))
 
+    def zeros(*_: object) -> Sequence[jax.Array]:
+        return [zeros_like_aval(kind) for kind in types]
 
-def _backward_rule(route: _Route, saved: _Saved, cotangents: Arrays) -> tuple[Arrays]:
-    operands, residuals, flags = saved
-    wanted = [bool(size) for size in flags.shape[1:]]
-    gradients: Arrays = (None,) * len(operands)
-    if any(wanted) and not all(isinstance(y, SymbolicZero) for y in cotangents):
-        cotangents = tuple(
-            zeros_like_aval(y.aval) if isinstance(y, SymbolicZero) else y for y in cotangents
+    def apply(fixed: Sequence[jax.Array], own: Sequence[jax.Array]) -> Sequence[jax.Array]:
+        operands, _ = saved.unflatten(fixed)
+        pair = derivatives.partial_jvp(route.for_tangents(reference), operands, indices, own)
+        return list(map(sharding.sharded_as, jax.tree.leaves(pair[1]), types))
+
+    def transpose(fixed: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Arrays:
+        gradients = route.backward(
+            *saved.unflatten(fixed), structure.unflatten(cotangents), indices
         )
-        gradients = route.backward(operands, residuals, cotangents, wanted)
-    # jax 0.6.0 fails if the places of None differ from call to call.
-    return (
-        tuple(
-            zeros_like_aval(jax.typeof(x)) if y is None and is_floating(x) else y
-            for x, y in zip(operands, gradients, strict=True)
-        ),
-    )
+        return tuple(gradients[i] for i in indices)
+
+    own = [tangents[0][i] for i in indices]
+    leaves = derivatives.Linear(apply, transpose, zeros)(fixed, own) if own else zeros()
+    return results, structure.unflatten(leaves)
 
 
-_differentiable.defvjp(_forward_rule, _backward_rule, symbolic_zeros=True)
+_differentiable.defjvp(_jvp, symbolic_zeros=True)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _kernels(route: _Route, operands: Arrays) -> Arrays:
-    operands = guards.reverse_mode_only(route.caller, sharding.varying_alike(operands))
-    return tuple(_differentiable(route, operands))
+    return tuple(_differentiable(route, sharding.varying_alike(operands)))
 
 
 @functools.partial(jax.jit, static_argnums=0)

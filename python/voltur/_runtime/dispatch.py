@@ -92,6 +92,12 @@ def fall_back(op: str, name: str | None, reason: str, instead: str = "XLA") -> N
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
+def decline(op: str, implementation: str | None, reason: str, instead: str = "XLA") -> None:
+    """The same for a call that no library could take."""
+    if (name := requested(implementation)) != "xla":
+        fall_back(op, name, reason, instead)
+
+
 def choose(
     op: str, name: str | None, planner: Planner | None = None, *, instead: str = "XLA"
 ) -> Library | None:

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable, Sequence
 
+import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -57,6 +58,24 @@ def error(actual: ArrayLike, expected: ArrayLike) -> float:
     )
 
 
+def _dropout(key: PyTree, rate: float, broadcast: bool, shape: tuple[int, ...]) -> Wide | float:
+    """The factor of each weight. The last column is the sink's."""
+    if rate == 0:
+        return 1.0
+    if isinstance(key, tuple):  # a ready mask
+        mask = np.broadcast_to(key[0], (*shape[:-1], shape[-1] - 1))
+        return wide(np.concatenate([mask, mask[..., :1]], -1)) / (1 - rate)
+    heads = [1 if broadcast else size for size in shape[:-2]]
+    seeds = np.asarray(jax.random.bits(key, (*heads, 1, 2), "uint32")).astype(np.uint64)
+    words = []
+    for side, positions in enumerate(np.indices(shape[-2:], np.uint64, sparse=True)):
+        x = (seeds[..., side, None] + positions * 0x9E3779B9) % 2**32
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            x = (x ^ x >> shift) * factor % 2**32
+        words.append(x | 1)
+    return wide(words[0] * words[1] % 2**32 >= int(rate * 2**32)) / (1 - rate or 1)
+
+
 def _attention(
     query: ArrayLike,
     key: ArrayLike,
@@ -73,6 +92,11 @@ def _attention(
     layout: str = "seq",
     sinks: ArrayLike | None = None,
     logits_soft_cap: float | None = None,
+    segment_ids: PyTree = None,
+    query_offset: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: PyTree = None,
+    broadcast_dropout: bool = False,
 ) -> tuple[PyTree, Pullback]:
     def turn(x: ArrayLike) -> Wide:
         return wide(x) if layout == "heads" else wide(x).swapaxes(-2, -3)
@@ -91,8 +115,12 @@ def _attention(
     i, j = np.indices(logits.shape[-2:])
     left, right = np.broadcast_to(np.inf if local_window_size is None else local_window_size, 2)
     alive = i[:, :1] < counts(query_seq_lengths)
-    visible = alive & (j < counts(key_value_seq_lengths)) & (i - j <= left) & (j - i <= right)
-    visible = visible & ((j <= i) | (not is_causal)) & (mask is None or np.asarray(mask))
+    ahead = j - i - np.asarray(0 if query_offset is None else query_offset)[..., None, None, None]
+    visible = alive & (j < counts(key_value_seq_lengths)) & (-left <= ahead) & (ahead <= right)
+    visible = visible & ((ahead <= 0) | (not is_causal)) & (mask is None or np.asarray(mask))
+    if segment_ids is not None:
+        rows, columns = segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2
+        visible = visible & (rows[..., None, :, None] == columns[..., None, None, :])
     logits = np.where(visible, logits + (0 if bias is None else wide(bias)), -np.inf)
     # The sink is one more key, whose value is zero.
     sink = np.where(alive, -np.inf if sinks is None else wide(sinks)[:, None, None], -np.inf)
@@ -102,24 +130,25 @@ def _attention(
     weights = np.exp(logits - np.where(np.isneginf(top), 0, top))
     total = np.maximum(weights.sum(axis=-1, keepdims=True), 1)
     weights /= total
+    kept = _dropout(dropout_key, dropout_rate, broadcast_dropout, weights.shape)
 
     def pull_back(cotangent: PyTree) -> dict[str, Wide]:
         def shared(x: Wide) -> Wide:
             return turn(x.reshape(*x.shape[:-3], -1, sharing, *x.shape[-2:]).sum(-3))
 
         dy = turn(cotangent[0] if return_residual else cotangent)
-        d_weights = dy @ v.swapaxes(-1, -2)
+        d_weights = kept * (dy @ v.swapaxes(-1, -2))
         d_logits = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
         d_products = d_logits[..., :-1] * slope
         return {
             "query": turn(d_products @ k),
             "key": shared(d_products.swapaxes(-1, -2) @ q),
-            "value": shared(weights[..., :-1].swapaxes(-1, -2) @ dy),
+            "value": shared((kept * weights)[..., :-1].swapaxes(-1, -2) @ dy),
             "bias": sum_like(d_logits[..., :-1], bias),
             "sinks": sum_like(d_logits[..., -1].sum(-1), sinks),
         }
 
-    output = turn(weights @ v)
+    output = turn(kept * weights @ v)
     return (output, turn(top + np.log(total))[..., 0]) if return_residual else output, pull_back
 
 

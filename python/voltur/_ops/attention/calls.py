@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from voltur import _plan
+from voltur._ops.attention import ranges
 from voltur._ops.attention.operands import LAYOUTS, Operands, Settings, Slot
 from voltur._ops.common import padding, scaling
 from voltur._runtime.batching import Arrays, Maybe, present
@@ -62,19 +63,27 @@ class Calls:
             scale=op.scale,
             layout=list(LAYOUTS).index(op.layout),
             soft_cap=op.soft_cap,
+            dropout_rate=op.dropout_rate,
             before=op.before,
             after=op.after,
             **more,
         )
 
-    def _common(self, query: jax.Array, keys: Keys) -> Arrays:
+    def _common(self, query: jax.Array, keys: Keys, which: int | None) -> Arrays:
         """The first operands of the attention kernels, up to the section."""
-        x = self.stored
-        masks: Arrays = (None, x.mask)
-        if x.mask is not None and x.mask.shape[2] > 1:
-            masks = (x.mask, x.mask.any(2, keepdims=True))
-        lengths = (x.query_lengths, x.key_lengths)
-        return (query, keys.key, keys.value, x.bias, *masks, *lengths, keys.amaxes, x.scale)
+        op, x = self.settings, self.stored
+        words, key_mask, columns = None, x.mask, None
+        if op.has_dense_mask(x):
+            words = ranges.packed(present(x.mask))
+            key_mask = (words != 0).any(2, keepdims=True)
+        is_tiled = which is not None and _plan.fills_a_tile(self.rows[2], self.keys)
+        if is_tiled and (tiles := ranges.tiles(op, self.given, words)):
+            columns = ranges.column_ranges(tiles, self.rows[2], self.keys, which == BWD_DKV)
+        return (
+            *(query, keys.key, keys.value, x.bias, words, key_mask, x.query_lengths, x.key_lengths),
+            *(keys.amaxes, x.scale, x.query_offset, x.query_segments, x.key_segments, x.seeds),
+            *(None if x.kept is None else ranges.packed(x.kept), columns),
+        )
 
     def _sections(self, which: int) -> range | None:
         """The first columns of a pass's sections, if its sums are too long for one."""
@@ -115,7 +124,7 @@ class Calls:
     def forward(self, gate: Arrays = (None, None)) -> tuple[jax.Array, ...]:
         """`gate` is one like the output, and its bias [1, heads, 1, dim]."""
         x, sections = self.stored, self._sections(FORWARD)
-        common = self._common(x.query, self.prepare_keys(self.converts))
+        common = self._common(x.query, self.prepare_keys(self.converts), FORWARD)
         specs = (
             ((*x.query.shape[:-1], x.value.shape[-1]), x.query.dtype),
             ((*self.rows, 2), "float32") if self.settings.statistics or sections else None,
@@ -142,7 +151,7 @@ class Calls:
     def _backward(
         self, which: int, queries: Queries, keys: Keys, specs: Sequence[Spec | None]
     ) -> Arrays:
-        common = self._common(queries.query, keys)
+        common = self._common(queries.query, keys, which)
 
         def section(first: jax.Array | None, is_first: bool) -> Arrays:
             operands = (*common, first, queries.cotangent, queries.terms)
@@ -175,7 +184,7 @@ class Calls:
         splits = self.settings.bias_gradient_splits(self.given, bias, self.library.sm)
         (sums,) = self._call(
             "attention_bias_gradient",
-            (*self._common(queries.query, keys), None, queries.cotangent, queries.terms),
+            (*self._common(queries.query, keys, None), None, queries.cotangent, queries.terms),
             (((splits, *bias.shape), bias.dtype if splits == 1 else "float32"),),
         )
         return present(sums).sum(0).astype(bias.dtype)

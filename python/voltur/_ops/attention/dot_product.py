@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from voltur import _plan
+from voltur._ops.attention import dropout
 from voltur._ops.attention.op import Attention
 from voltur._ops.attention.operands import Operands
 from voltur._ops.common import checks
@@ -99,7 +100,56 @@ def _lengths(name: str, value: object, batch: tuple[int, ...], most: int) -> jax
     return lengths.reshape(*batch, 1, 1, 1)
 
 
-def _band(is_causal: bool, window: int | tuple[int, int] | None) -> tuple[int, int]:
+def _offset(value: object, batch: tuple[int, ...]) -> jax.Array:
+    most = _plan.MAX_QUERY_OFFSET
+    offset = checks.indices("query_offset", value, -most, most)
+    if offset.shape not in ((), batch):
+        raise ValueError(f"query_offset has shape {offset.shape}; expected () or {batch}")
+    return offset.reshape(*(offset.shape or (1,) * len(batch)), 1, 1, 1)
+
+
+def _segments(value: object, scores: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    """Of the queries and of the keys."""
+    *batch, _, queries, keys = scores
+    is_pair = isinstance(value, tuple) and len(value) == 2 and np.ndim(value[0]) > 0
+
+    def checked(given: object, length: int) -> jax.Array:
+        is_wide = isinstance(given, np.ndarray) and given.dtype in (np.int64, np.uint64)
+        if is_wide and np.any(given != np.asarray(given).astype(np.int32)):
+            raise ValueError("segment_ids has entries that int32 cannot hold")
+        ids = checks.array("segment_ids", given)
+        if not (jnp.issubdtype(ids.dtype, jnp.integer) or ids.dtype == jnp.bool_):
+            raise TypeError(f"segment_ids has dtype {ids.dtype}; expected an integer dtype")
+        if ids.shape not in ((length,), (*batch, length), (*(1 for _ in batch), length)):
+            raise ValueError(
+                f"segment_ids has shape {ids.shape}; expected {(*batch, length)}. If the queries "
+                "and the keys differ in length, pass a tuple of two arrays"
+            )
+        return jnp.array(ids, jnp.int32, copy=None, ndmin=len(batch) + 1)
+
+    first, second = cast(tuple[object, object], value) if is_pair else (value, value)
+    return checked(first, queries)[..., None, :, None], checked(second, keys)[..., None, None, :]
+
+
+def _rate(value: object) -> float:
+    rate = checks.number("dropout_rate", value)
+    if not 0 <= rate <= 1:
+        raise ValueError(f"dropout_rate is {rate}; expected a number from 0 to 1")
+    return rate
+
+
+def _with_dropout(
+    operands: Operands, key: object, broadcast: bool, scores: tuple[int, ...]
+) -> Operands:
+    if isinstance(key, dropout.Kept):
+        return operands._replace(kept=_per_score("the dropout mask", key.mask, scores))
+    if key is None:
+        raise ValueError("dropout_rate is not zero, so dropout_key must be a JAX random key")
+    heads = [1 if broadcast else size for size in scores[:-2]]
+    return operands._replace(seeds=dropout.draw_seeds(checks.array("dropout_key", key), heads))
+
+
+def band(is_causal: bool, window: int | tuple[int, int] | None) -> tuple[int, int]:
     """How many keys a query sees before and after its own position."""
     limit = _plan.MAX_AXIS
     sides = (limit, limit) if window is None else window
@@ -151,6 +201,11 @@ def dot_product_attention(
     sinks: ArrayLike | None = None,
     logits_soft_cap: float | None = None,
     precision: jax.lax.PrecisionLike = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    query_offset: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: jax.Array | dropout.Kept | None = None,
+    broadcast_dropout: bool = False,
 ) -> Any:
     """softmax(scale * query key^T + bias) value, as `jax.nn.dot_product_attention`.
 
@@ -175,6 +230,13 @@ def dot_product_attention(
         sinks: [heads]. The logit of one more key, which every query sees and whose value is zero.
         logits_soft_cap: Replaces each scaled product x by cap * tanh(x / cap), before the bias.
         precision: "tensorfloat32" lets float32 use the tensor cores.
+        segment_ids: Integers [..., length], or a tuple of those of the queries and of the keys.
+            A query sees only the keys of its own segment.
+        query_offset: An integer, or integers [...], which may be traced. For `is_causal` and the
+            window, query i lies at i + query_offset.
+        dropout_rate: The chance that a weight becomes zero. The others grow by 1 / (1 - rate).
+        dropout_key: A JAX random key, needed if the rate is not zero.
+        broadcast_dropout: All batch rows and heads drop the same weights, as in Flax.
 
     Returns:
         An array like `query`, with `value`'s dim. With `return_residual`, also one like `query`
@@ -188,8 +250,10 @@ def dot_product_attention(
         factor if isinstance(factor, float) else 1.0,
         checks.one_of("layout", layout, ("seq", "heads")),
         checks.soft_cap(logits_soft_cap),
-        *_band(is_causal, local_window_size),
+        *band(is_causal, local_window_size),
         statistics=bool(return_residual),
+        dropout_rate=_rate(dropout_rate),
+        may_decode=True,
     )
     _check_sizes(op, query, key, value)
     batch, (heads, queries, _), keys = query.shape[:-3], op.sizes(query), op.sizes(key)[1]
@@ -208,6 +272,13 @@ def dot_product_attention(
         None if sinks is None else _per_score("sinks", sinks, scores),
         size,
     )
+    if query_offset is not None:
+        operands = operands._replace(query_offset=_offset(query_offset, batch))
+    if segment_ids is not None:
+        of_queries, of_keys = _segments(segment_ids, scores)
+        operands = operands._replace(query_segments=of_queries, key_segments=of_keys)
+    if op.dropout_rate:
+        operands = _with_dropout(operands, dropout_key, broadcast_dropout, scores)
     output, *rest = over_batch_axes(op, implementation, operands)
     if not return_residual:
         return output

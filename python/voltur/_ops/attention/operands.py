@@ -50,6 +50,12 @@ class Operands(NamedTuple):
     key_lengths: Maybe = None  # likewise
     sinks: Maybe = None  # [1, heads, 1, 1]
     scale: Maybe = None  # float32 [1, 1, 1, 1]: a positive factor that is known only at run time
+    query_offset: Maybe = None  # like the lengths
+    query_segments: Maybe = None  # int32 [batch, 1, queries, 1], broadcast over the batch
+    key_segments: Maybe = None  # int32 [batch, 1, 1, keys], likewise
+    # Dropout takes one of these:
+    seeds: Maybe = None  # int32 [batch, heads, 1, 2], broadcast over the first two
+    kept: Maybe = None  # like the mask
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ class Settings:
     before: int  # query i sees the keys from i - before to i + after
     after: int
     statistics: bool
+    dropout_rate: float = 0.0
 
     def by_head(self, x: jax.Array) -> jax.Array:
         """As [..., heads, rows, dim]. But for columns, this is its own inverse."""
@@ -88,6 +95,20 @@ class Settings:
             return None
         return _plan.stored_bias_keys(scores[1], x.bias.size, x.query.size)
 
+    def has_dense_mask(self, x: Operands) -> bool:
+        """Whether the mask may differ among the queries that read one key."""
+        if x.mask is None:
+            return False
+        return x.mask.shape[2] > 1 or x.mask.shape[1] > self.sizes(x.key)[0]
+
+    def bias_may_mask(self, x: Operands) -> bool:
+        """One that all heads share is likely to be a mask, and is cheap to read once more."""
+        (heads, queries, _), keys = self.sizes(x.query), self.sizes(x.key)[1]
+        # Shorter problems have too few tiles to pay for that.
+        if x.bias is None or heads == 1 or queries < 32 or keys <= 128:
+            return False
+        return x.bias.shape[1::2] == (1, keys) and (x.mask is None or x.mask.shape[1] == 1)
+
     def problem(self, x: Operands) -> _plan.Attention:
         heads, queries, key_dim = self.sizes(x.query)
         key_heads, keys, value_dim = self.sizes(x.value)
@@ -95,11 +116,14 @@ class Settings:
         return _plan.Attention(
             *(1, self.batch(x.query), heads, key_heads, queries, keys, key_dim, value_dim),
             scale=self.scale,
-            is_capped=bool(self.soft_cap),
+            needs_general_path=bool(self.soft_cap or self.dropout_rate)
+            or self.has_dense_mask(x)
+            or self.bias_may_mask(x)
+            or x.query_offset is not None
+            or x.query_segments is not None,
             has_bias=x.bias is not None,
             bias_is_aligned=pitch is not None and pitch % 8 == 0,
             bias_varies_by_batch=x.bias is not None and len(x.bias) > 1,
-            mask_varies_by_query=x.mask is not None and x.mask.shape[2] > 1,
             is_bfloat16=x.query.dtype == jnp.bfloat16,
             is_float32=x.query.dtype == jnp.float32,
         )

@@ -63,12 +63,12 @@ class Contraction:
         return jnp.float32 if self.widens and x.dtype == jnp.float16 else x.dtype
 
     @property
-    def _equation(self) -> str:
+    def equation(self) -> str:
         return f"{self.first},{self.second}->{self.result}"
 
     def reference(self, operands: Factors) -> tuple[jax.Array]:
         a, b = operands
-        return (jnp.einsum(self._equation, a, b, preferred_element_type=self._dtype(a)),)
+        return (jnp.einsum(self.equation, a, b, preferred_element_type=self._dtype(a)),)
 
     def axes(self, operands: Factors) -> OpAxes:
         return {"a": tuple(self.first), "b": tuple(self.second)}, [tuple(self.result)]
@@ -79,7 +79,7 @@ class Contraction:
 
     def forward(self, library: Library, operands: Factors) -> tuple[jax.Array]:
         a, b = operands
-        return (contract(library, self._equation, a, b, self._dtype(a)),)
+        return (contract(library, self.equation, a, b, self._dtype(a)),)
 
     def backward(
         self,

@@ -105,14 +105,22 @@ class PagedAttention:
         return [Cache.of(operands).problem(operands.query).attention(sm)[0]]
 
     def forward(self, library: Library, operands: PagedOperands) -> tuple[jax.Array, Maybe]:
+        return self.launch(library, operands)
+
+    def launch(
+        self, library: Library, operands: PagedOperands, dense: tuple[Maybe, Maybe] | None = None
+    ) -> tuple[jax.Array, Maybe]:
+        """A dense cache comes with a mask over its keys and a bias; see ffi/paged.cc."""
         cache, query = Cache.of(operands), operands.query
-        splits = cache.problem(query).attention(library.sm)[1]
+        splits = cache.problem(query, dense is not None).attention(library.sm)[1]
         rows, dim = query.shape[:-1], cache.v_pages.shape[-1]
         final = ((*rows, dim), query.dtype), (rows, "float32") if self.lse else None
         partial = tuple(((*rows, splits, last), "float32") for last in (dim, 2))
         names = ("scale", "soft_cap", "window", "sink_tokens", "chunk_size")
         results = call_handler(
-            *(library, "paged_attention", operands, final if splits == 1 else partial),
+            *(library, "paged_attention", (*operands, *(dense or (None, None)))),
+            final if splits == 1 else partial,
+            is_dense=dense is not None,
             **{name: getattr(self, name) for name in names},
         )
         if splits > 1:

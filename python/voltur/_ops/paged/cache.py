@@ -40,14 +40,19 @@ class Cache(NamedTuple):
     def is_page(self, entries: jax.Array) -> jax.Array:
         return (entries >= 0) & (entries < len(self.k_pages))
 
-    def problem(self, query: jax.Array | jax.ShapeDtypeStruct) -> _plan.Paged:
-        checks.require_dtype("query", query, checks.HALF_DTYPES)
+    def problem(
+        self, query: jax.Array | jax.ShapeDtypeStruct, is_dense: bool = False
+    ) -> _plan.Paged:
+        checks.require_dtype(
+            "query", query, checks.KERNEL_FLOATS if is_dense else checks.HALF_DTYPES
+        )
         pages, page_size, key_heads, value_dim = self.v_pages.shape
         if pages > _plan.MAX_AXIS:
             raise ValueError(f"the pool has more than {_plan.MAX_AXIS} pages")
         batch, tokens, heads, key_dim = query.shape
         return _plan.Paged(
-            1, batch, tokens, heads, key_heads, key_dim, value_dim, page_size, self.table.shape[1]
+            *(1, batch, tokens, heads, key_heads, key_dim, value_dim),
+            *(page_size, self.table.shape[1], is_dense),
         )
 
 
