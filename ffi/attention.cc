@@ -100,7 +100,6 @@ struct Common {
                 (args.seeds.data == nullptr || args.kept.data == nullptr),
             "dropout takes a rate from 0 to 1, and either seeds or the kept weights");
     args.drop_below = std::min(rate * 0x1p32, 0x1p32 - 1);
-    args.kept_scale = rate == 1 ? 0 : 1 / (1 - rate);
     args.has_plain_tiles = args.soft_cap == 0 && !args.drops && plan::keeps_order(args.scale);
     problem.needs_general_path = args.soft_cap != 0 || args.drops || args.mask.data != nullptr ||
                                  args.query_segments.data != nullptr ||

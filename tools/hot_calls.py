@@ -1,5 +1,5 @@
 """The calls that the card report covers: an Evoformer block's at 384 residues and 512 rows, and the
-other ops' at the benchmark's sizes. Operands are zeros, and masks hide nothing."""
+other ops' at the benchmark's sizes. Operands are zeros, and only causal masks hide keys."""
 
 from collections.abc import Callable
 from functools import partial
@@ -55,6 +55,11 @@ def _packed(rows: int, length: int, heads: int, column: bool = False) -> Call:
 def _causal(dim: int) -> Call:
     attend = partial(voltur.dot_product_attention, is_causal=True)
     return attend, tuple(_fp16(4, 4096, 16, dim) for _ in range(3))
+
+
+def _masked(dim: int) -> Call:
+    args = (*(_fp16(4, 2048, 16, dim) for _ in range(3)), None, np.tri(2048, dtype=bool))
+    return voltur.dot_product_attention, args
 
 
 def _paged(batch: int, tokens: int) -> Call:
@@ -115,6 +120,8 @@ def calls() -> dict[str, Call]:
         "pair attention, f+b": _backward((voltur.dot_product_attention, pair), 4),
         "causal, dim 64, f+b": _backward(_causal(64), 3),
         "causal, dim 128, f+b": _backward(_causal(128), 3),
+        "causal mask, dim 64, f+b": _backward(_masked(64), 3),
+        "causal mask, dim 80, f+b": _backward(_masked(80), 3),
         "gated projection, f+b": _backward(gated, 1),
         "layer norm, f+b": _backward((voltur.layer_norm, (_fp16(PAIRS, 128), *_floats(2, 128))), 3),
         "morpho attention": (

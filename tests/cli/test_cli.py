@@ -4,7 +4,13 @@ import re
 import jax
 import pytest
 from voltur import _plan
-from voltur._bench import alphafold_workloads, matmul_workloads, timing, workloads
+from voltur._bench import (
+    alphafold_workloads,
+    framework_workloads,
+    matmul_workloads,
+    timing,
+    workloads,
+)
 from voltur._cli import bench, check, demo, main
 from voltur._testing import oracle
 
@@ -99,6 +105,27 @@ def test_float32_is_held_against_legacy_xla_and_float16(host, monkeypatch, make,
     ceilings = {"copy_bytes_per_second": 1, "matrix_flops": 1}
     ours = bench._measure(make(), [host.name], ceilings)["voltur"][host.name]
     assert list(ours["speedup"]) == peers
+    assert 0 < ours["error"] < 1e-3
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        *(
+            lambda form=form: framework_workloads.causal(
+                form, 8, backward=form == "dropout", shape=(2, 40, 2)
+            )
+            for form in ("mask", "additive mask", "soft cap", "dropout", "8 segments")
+        ),
+        lambda: framework_workloads.float32_bias(12),
+        lambda: framework_workloads.decoding(1, keys=256),
+    ],
+)
+def test_the_forms_of_frameworks_are_right_and_have_a_peer(host, monkeypatch, make):
+    monkeypatch.setattr(timing, "BATCH_SECONDS", 0)
+    ceilings = {"copy_bytes_per_second": 1, "matrix_flops": 1}
+    ours = bench._measure(make(), [host.name], ceilings)["voltur"][host.name]
+    assert len(ours["speedup"]) == 1
     assert 0 < ours["error"] < 1e-3
 
 

@@ -46,7 +46,17 @@ def tiny():
     options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
     gated = (brain.normal(5, 16), *brain.layer(16, 24), *brain.layer(16, 24), brain.mask(5))
     tf32 = {"precision": "tensorfloat32"}
+    general = {
+        "mask": half.mask(13, 13),
+        "segment_ids": np.arange(13) // 7,
+        "query_offset": lengths,
+        "dropout_rate": 0.5,
+        "dropout_key": jax.random.key(0),
+    }
+    cache = (half.floats(1, 2, 1, 8), *half.floats(2, 1, 260, 1, 8), None, half.mask(2, 260))
     return [
+        Sample("dot_product_attention", tuple(half.normal(3, 2, 13, 1, 8)), general),
+        Sample("dot_product_attention", cache, tf32, forward_only=True),
         Sample("dot_product_attention", attention, options | {"sinks": brain.floats(2)}),
         Sample("dot_product_attention", tuple(half.normal(3, 2, 3, 2, 8))),
         Sample("dot_product_attention", tuple(half.floats(3, 1, 13, 1, 8)), tf32),

@@ -306,3 +306,19 @@ def test_one_device_of_several(host, rng, op):
     args = operands(op, rng)
     actual = jax.grad(squares(host.op(op)))(*jax.device_put(args, jax.devices()[3]))
     assert_gradients_close(actual, squares_gradients(op, *args)[0])
+
+
+@pytest.mark.parametrize("queries", [40, 1], ids=["training", "decoding"])
+def test_dropout_segments_and_offsets_are_the_same_however_they_are_split(mesh, rng, queries):
+    host, args = Kernels("sm70-host"), qkv(rng, 2, 4, queries, 260, key_heads=2)
+    options = {
+        "segment_ids": (np.ones((2, queries), int), rng.integers(0, 2, (2, 260))),
+        "query_offset": np.array([200, 70]),
+        "is_causal": True,
+    }
+    if queries > 1:
+        options |= {"dropout_rate": 0.3, "dropout_key": jax.random.key(0)}
+    placed = [jax.device_put(x, NamedSharding(mesh, BY_HEAD)) for x in args]
+    compiled = host.compile(host.op(ATTENTION, **options), *placed)
+    assert "all-gather" not in compiled.as_text()
+    assert_close(compiled(*placed), oracle.dot_product_attention(*args, **options))

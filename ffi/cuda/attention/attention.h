@@ -53,8 +53,7 @@ struct AttentionArguments {
   float scale, soft_cap;  // zero for no cap
   Band band;              // with queries as rows
   AttentionGrid grid;
-  uint32_t drop_below;  // see dropout.cuh
-  float kept_scale;     // of the weights that dropout keeps
+  uint32_t drop_below;  // see dropout.cuh; Python scales up what is kept
   bool drops;
   bool bias_has_pairs;   // neighbouring keys can be read together
   bool has_plain_tiles;  // the logits there are a positive multiple of the products

@@ -347,8 +347,7 @@ class BackwardBlock {
       const KeyAmaxes column = kRescaled && !kBwdDkv ? piece.key_amaxes(j) : KeyAmaxes{};
 #pragma unroll
       for (int i = 0; i < kLaneRows; ++i) {
-        float scale = kRescaled ? dp_scale((kBwdDkv ? row_amaxes_[i] : column).value()) : 1;
-        if (takes_any(kMixed)) scale *= args_.kept_scale;
+        const float scale = kRescaled ? dp_scale((kBwdDkv ? row_amaxes_[i] : column).value()) : 1;
         scores.at[i][j] *=
             scales_dp(kMixed) ? fmaf(dp.at[i][j], scale, -delta(i, j, piece)) : dp.at[i][j];
       }
@@ -390,9 +389,8 @@ class BackwardBlock {
       return scale_ * (kScalesGradients ? gradient_scales_.output_scale(i) : 1);
     });
     if constexpr (kBwdDkv) {
-      write(value_gradient_, args_.value_gradient, args_.value_dim, [&](int i) {
-        return (kRescaled ? weight_scales_.output_scale(i) : 1) * (kGeneral ? args_.kept_scale : 1);
-      });
+      write(value_gradient_, args_.value_gradient, args_.value_dim,
+            [&](int i) { return kRescaled ? weight_scales_.output_scale(i) : 1; });
     }
     if (kSumsRows && args_.row_sums.data != nullptr) {
 #pragma unroll

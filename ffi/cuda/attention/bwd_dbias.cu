@@ -239,7 +239,6 @@ class BiasGradientBlock {
     }
     if constexpr (kGeneral) {
       scales = apply_cap(products, scales, args_.soft_cap);
-      slope *= args_.kept_scale;
       apply_masks(head, first_query, words, slopes);
     }
 #pragma unroll

@@ -120,8 +120,7 @@ struct ForwardBlock {
 #pragma unroll
     for (int i = 0; i < Output::kLaneRows; ++i) {
       rows[i] = softmax.statistics(i);
-      const float factor = close_row(rows[i], sink) * softmax.output_scale(i);
-      scale_row(output, i, kGeneral ? factor * args.kept_scale : factor,
+      scale_row(output, i, close_row(rows[i], sink) * softmax.output_scale(i),
                 lane_query + Output::row(i) < queries);
     }
     if (args.statistics.data != nullptr && first_column + Output::first_column() == 0) {

@@ -67,7 +67,7 @@ struct SmallLane {
 struct SmallScore {
   bool visible;
   float logit, cap_slope;
-  float kept;  // dropout's factor
+  float kept;  // 0 if dropout drops the weight, else 1
 
   // `inside`: the query and the key are within their lengths.
   VOLTUR_DEVICE SmallScore(const AttentionArguments& args, const Head& head, int query, int key,
@@ -86,7 +86,7 @@ struct SmallScore {
       visible &= global_load<int>(head.at(args.query_segments, query)) ==
                  global_load<int>(head.at(args.key_segments, 0, key));
     }
-    kept = bit_in(args.kept) ? args.kept_scale : 0;
+    kept = bit_in(args.kept);
     if (args.seeds.data != nullptr) {
       const auto seeds = global_load<Words<2>>(head.at(args.seeds));
       if (dropout_word(seeds.word[0], query) * dropout_word(seeds.word[1], key) < args.drop_below) {

@@ -12,7 +12,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 import voltur
-from voltur._bench import alphafold_workloads, matmul_workloads, mhc_workloads, paged_workloads
+from voltur._bench import (
+    alphafold_workloads,
+    framework_workloads,
+    matmul_workloads,
+    mhc_workloads,
+    paged_workloads,
+)
 from voltur._bench.problem import Call, Problem, error_of, normal, with_backward
 from voltur._testing import oracle
 from voltur._testing.tape import PyTree
@@ -205,4 +211,4 @@ for _name in (
 ):
     WORKLOADS[f"{_name}, bfloat16"] = partial(WORKLOADS[_name], dtype="bfloat16")
 WORKLOADS |= alphafold_workloads.WORKLOADS | mhc_workloads.WORKLOADS | paged_workloads.WORKLOADS
-WORKLOADS |= matmul_workloads.WORKLOADS
+WORKLOADS |= matmul_workloads.WORKLOADS | framework_workloads.WORKLOADS

@@ -33,6 +33,7 @@ class Sample:
     op: str
     args: tuple[PyTree, ...]
     options: dict[str, PyTree] = field(default_factory=dict)
+    forward_only: bool = False  # for a kernel that `grad` would not reach
 
     @property
     def _arguments(self) -> dict[str, PyTree]:
@@ -44,7 +45,7 @@ class Sample:
 
     @property
     def differentiable(self) -> list[str]:
-        if self.op in oracle.INFERENCE_OPS:
+        if self.forward_only or self.op in oracle.INFERENCE_OPS:
             return []
         return [name for name, x in self.arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)]
 

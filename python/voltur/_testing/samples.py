@@ -1,5 +1,7 @@
 """Small calls that between them reach every kernel, for `voltur check` and `voltur doctor`."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -22,7 +24,8 @@ def samples() -> dict[str, Sample]:
         dim: int,
         dtype: str,
         bias: str | None,
-        **options: object,
+        forward_only: bool = False,
+        **options: Any,
     ) -> None:
         queries, keys = lengths
         args = (
@@ -31,24 +34,38 @@ def samples() -> dict[str, Sample]:
             bias and normal(queries, keys, dtype=bias),
             rng.random((3, 1, queries if bias == "float32" else 1, keys)) < 0.8,
         )
-        found[f"attention, {dtype}, {label}"] = Sample("dot_product_attention", args, options)
+        found[f"attention, {dtype}, {label}"] = Sample(
+            "dot_product_attention", args, options, forward_only
+        )
 
+    for dim in (80, 96, 112, 192):
+        attention(f"dim {dim}, causal", (70, 40), dim, "float16", None, is_causal=True)
     for dim in (8, 16, 32, 64, 128, 256):
         attention(f"dim {dim}, causal", (139, 104), dim, "float16", None, is_causal=True)
         if dim <= 64:
             attention(f"dim {dim}, bias", (139, 104), dim, "float16", "float16")
         if dim >= 32:
             attention(f"dim {dim}, mask per query", (139, 104), dim, "float16", "float32")
-    everything = {
+    everything: dict[str, Any] = {
         "query_seq_lengths": np.array([139, 2, 70]),
         "key_value_seq_lengths": np.array([3, 104, 50]),
         "local_window_size": (60, 9),
         "sinks": normal(2),
         "logits_soft_cap": 2.0,
     }
+    packed: dict[str, Any] = {
+        "segment_ids": (np.arange(139) // 80, np.arange(104) // 70),
+        "is_causal": True,
+        "query_offset": np.array([5, 40, 104]),
+        "dropout_rate": 0.1,
+        "dropout_key": np.array([0, 1], np.uint32),
+    }
     for dtype in ("float16", "bfloat16"):
         attention("3 queries on 4 keys", (3, 4), 16, dtype, dtype, **everything)
         attention("dim 40, every option", (139, 104), 40, dtype, None, **everything)
+        attention("dim 64, segments and dropout", (139, 104), 64, dtype, dtype, **packed)
+    for dtype in ("float16", "bfloat16", "float32"):
+        attention("decoding", (2, 300), 64, dtype, "float32", True, precision="tensorfloat32")
     attention("dim 32, bias", (139, 104), 32, "bfloat16", "bfloat16")
     attention("dim 128, causal", (139, 104), 128, "bfloat16", None, is_causal=True)
     for label, lengths, dim, bias in [

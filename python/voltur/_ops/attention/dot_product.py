@@ -280,6 +280,11 @@ def dot_product_attention(
     if op.dropout_rate:
         operands = _with_dropout(operands, dropout_key, broadcast_dropout, scores)
     output, *rest = over_batch_axes(op, implementation, operands)
+    if op.dropout_rate:
+        # The backward pass takes the output before this rounding, which would show in the
+        # gradients of a query that sees few keys.
+        gain = 0.0 if op.dropout_rate == 1 else 1 / (1 - op.dropout_rate)
+        output = (checks.wide(output) * gain).astype(output.dtype)
     if not return_residual:
         return output
     row_max, row_sum = jnp.split(jax.lax.stop_gradient(rest[0]), 2, -1)

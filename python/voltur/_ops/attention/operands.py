@@ -66,7 +66,7 @@ class Settings:
     before: int  # query i sees the keys from i - before to i + after
     after: int
     statistics: bool
-    dropout_rate: float = 0.0
+    dropout_rate: float = 0.0  # the op clears weights, and leaves the others as they are
 
     def by_head(self, x: jax.Array) -> jax.Array:
         """As [..., heads, rows, dim]. But for columns, this is its own inverse."""

@@ -116,7 +116,5 @@ def attend(
     if kept is not None:
         weights = jnp.where(kept, weights, 0)
     output = matmuls.weighted_sum(weights, value) / jnp.where(row_sum == 0, 1, row_sum)
-    if kept is not None:
-        output *= 0 if op.dropout_rate == 1 else 1 / (1 - op.dropout_rate)
     output = op.by_head(_within(output, alive)).astype(query.dtype)
     return output, jnp.concatenate([row_max, row_sum], -1)
