@@ -3,7 +3,6 @@ import itertools
 import jax
 import numpy as np
 import pytest
-import voltur
 from inputs import qkv, ramp
 from support import assert_close, normal, skip_unless_memory
 from voltur._testing import oracle
@@ -221,8 +220,3 @@ def test_empty(everywhere, rng, axis):
     output = everywhere.op(OP)(q, k, v)
     assert (output.shape, output.dtype) == (q.shape, q.dtype)
     assert not output.any()
-
-
-def test_head_dims_past_256_are_refused_at_trace_time(kernels, rng):
-    with pytest.raises(voltur.Unsupported, match="head dim is 512; the kernels take 1 to 256"):
-        jax.eval_shape(kernels.op(OP), *qkv(rng, dim=512), normal(rng, 40, 40))

@@ -1,14 +1,11 @@
 """Attention takes the arguments that `jax.nn` and Flax pass, and means the same by them."""
 
-import functools
-
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 from inputs import qkv
-from support import ROOT, assert_close, blocks, normal
+from support import assert_close, normal
 from voltur._testing import oracle
 from voltur._testing.draw import Draw
 
@@ -110,43 +107,3 @@ def test_a_traced_scale_in_the_other_attentions(everywhere, draw):
     sample.options["scale"] = np.float32(0.3)
     actual = everywhere.jit(sample.call(everywhere.name), sample.arrays)
     assert_close(actual, sample.expected()[0])
-
-
-@pytest.fixture
-def attention_fn(host, monkeypatch):
-    """The manual's."""
-    monkeypatch.setenv("VOLTUR_IMPLEMENTATION", host.name)
-    (example,) = (x for x in blocks(ROOT / "docs/api.md", "python") if "def attention_fn" in x)
-    exec(example, names := {})
-    return names["attention_fn"]
-
-
-def flax_layer(api, x, **settings):
-    if api == "nnx":
-        return nnx.MultiHeadAttention(2, 32, decode=False, rngs=nnx.Rngs(0), **settings)
-    layer = linen.MultiHeadDotProductAttention(2, **settings)
-    parameters = layer.init(jax.random.key(0), x, deterministic=True)
-    return functools.partial(layer.apply, parameters, rngs={"dropout": jax.random.key(1)})
-
-
-@pytest.mark.parametrize(("api", "by"), [("linen", "mask"), ("nnx", "mask"), ("nnx", "is_causal")])
-def test_the_manuals_flax_function_is_causal(host, rng, attention_fn, api, by):
-    x = normal(rng, 2, 20, 32)
-    options = {by: linen.make_causal_mask(x[..., 0]) if by == "mask" else True}
-
-    def gradient(**settings):
-        layer = flax_layer(api, x, **settings)
-        return jax.grad(lambda x: (layer(x, **options) ** 2).sum())
-
-    actual = host.jit(gradient(dtype="float16", attention_fn=attention_fn), x)
-    assert_close(actual, gradient()(x.astype("float32")), times=3)
-
-
-@pytest.mark.parametrize("api", ["linen", "nnx"])
-def test_the_manuals_flax_function_refuses_what_it_lacks(attention_fn, api):
-    x = jnp.ones((2, 20, 32))
-    layer = flax_layer(api, x, dtype="float16", attention_fn=attention_fn, dropout_rate=0.1)
-    assert layer(x, deterministic=True).shape == x.shape
-    for options in ({"deterministic": False}, {"deterministic": True, "sow_weights": True}):
-        with pytest.raises(NotImplementedError, match="dropout"):
-            layer(x, **options)

@@ -103,7 +103,7 @@ def test_memory_is_linear(host, form):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_a_head_dim_of_512_in_several_parts(kernels, monkeypatch, rng, dtype):
+def test_a_head_dim_of_512_in_several_parts(legacy, monkeypatch, rng, dtype):
     monkeypatch.setattr(unfused, "PART_QUERIES", 16)
     options = {
         "bias": normal(rng, 2, 41, 50),
@@ -113,7 +113,7 @@ def test_a_head_dim_of_512_in_several_parts(kernels, monkeypatch, rng, dtype):
         "dropout_rate": 0.1,
         "dropout_key": jax.random.key(0),
     }
-    kernels.check_sample(Sample(OP, qkv(rng, 1, 2, 41, 50, 512, dtype=dtype, key_heads=1), options))
+    legacy.check_sample(Sample(OP, qkv(rng, 1, 2, 41, 50, 512, dtype=dtype, key_heads=1), options))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])

@@ -36,7 +36,7 @@ TRANSFORMS = {
     "jacfwd": lambda f, x: jax.jacfwd(along(f, x))(jnp.ones(2)),
     "hessian": lambda f, x: jax.hessian(along(f, x))(jnp.ones(2)),
     "grad of grad": lambda f, x: twice(f)(x),
-    "grad of jvp": lambda f, x: jax.grad(lambda x: jax.jvp(f, (x,), (x,))[1])(x),
+    "grad of jvp": lambda f, x: jax.grad(lambda x: jax.jvp(f, (x,), (x[::-1],))[1])(x),
     "jvp of jvp": lambda f, x: jax.jacfwd(jax.jacfwd(along(f, x)))(jnp.ones(2)),
     "jvp of vmap": lambda f, x: jax.jvp(jax.vmap(f), *[(jnp.stack([x, -x]),)] * 2),
     "twice through remat": lambda f, x: twice(jax.checkpoint(f))(x),

@@ -190,7 +190,8 @@ class BiasGradientBlock {
   // Clears the bits of hidden scores, and the slopes of dropped weights.
   VOLTUR_DEVICE void apply_masks(const Head& head, int first_query,
                                  uint32_t (&words)[TileScores::kLaneRows], TileScores& slopes) {
-    const ScorePlace place{int(first_query + warp_query_), int(first_key_ + warp_key_)};
+    const ScorePlace place{int(unhoisted(first_query) + warp_query_),
+                           int(unhoisted(first_key_) + warp_key_)};
     ScoreMasks<kWarpQueries, kSide, false> masks;
     masks.fetch_mask(args_, place, head.at(args_.mask));
     if (args_.query_segments.data != nullptr) {
@@ -214,6 +215,7 @@ class BiasGradientBlock {
         words[i] &= band.row(unhoisted(row(i) - warp_query_)).bits(TileScores::first_column());
       }
     }
+    if constexpr (kGeneral) apply_masks(head, first_query, words, slopes);
 
     const auto terms_at = [&](int i) {
       return kStageBytes - stage_ + kTermOffset + row(i) * uint32_t{sizeof(QueryTerms)};
@@ -237,10 +239,7 @@ class BiasGradientBlock {
         scales.at[i] = both_scales(scale * row_scale(amax), key_scale);
       }
     }
-    if constexpr (kGeneral) {
-      scales = apply_cap(products, scales, args_.soft_cap);
-      apply_masks(head, first_query, words, slopes);
-    }
+    if constexpr (kGeneral) scales = apply_cap(products, scales, args_.soft_cap);
 #pragma unroll
     for (int i = 0; i < TileScores::kLaneRows; ++i) {
       const auto terms = shared_load<QueryTerms>(terms_at(i));

@@ -120,7 +120,7 @@ class _Route:
             branches = {"cuda": wrap(kernel), "default": wrap(reference)}
             return tuple(jax.lax.platform_dependent(arrays, **branches))
 
-        return derivatives.with_tangents_of(self.for_tangents(reference), run)(arrays)
+        return derivatives.with_tangents_of(self.for_tangents(reference), run, arrays)
 
     def for_tangents(self, reference: Function) -> Function:
         """Tracing it warns, or raises if the call names an implementation."""

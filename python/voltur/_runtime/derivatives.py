@@ -111,15 +111,58 @@ ad.primitive_jvps[_tangent_p] = lambda args, tangents, **params: jvp(
 )
 
 
-def with_tangents_of(reference: Function, kernel: Function) -> Function:
-    """For kernels that only a second derivative differentiates."""
-    function = jax.custom_jvp(kernel)
+def with_tangents_of(reference: Function, kernel: Function, arrays: Arrays) -> Arrays:
+    """Runs kernels that only a second derivative differentiates.
 
-    def rule(primals: tuple[Arrays], tangents: tuple[_Leaves]) -> tuple[Arrays, Arrays]:
-        return function(*primals), jvp(reference, *primals, *tangents)[1]
+    These are primitives because the first derivative of a scan drops the rule of a `custom_jvp`.
+    """
+    operands, given = jax.tree.flatten(arrays)
+    results, found = jax.tree.flatten(kernel(jax.tree.map(_frozen_p.bind, arrays)))
 
-    function.defjvp(rule, symbolic_zeros=True)
-    return function
+    def source(operands: _Leaves) -> _Leaves:
+        return jax.tree.leaves(reference(given.unflatten(operands)))
+
+    joined = _joined_p.bind(*results, *operands, source=source, count=len(results))
+    return tuple(found.unflatten(joined))
+
+
+def _batch_joined(
+    args: _Leaves, axes: Sequence[int | None], source: Callable[[_Leaves], _Leaves], count: int
+) -> tuple[_Leaves, Sequence[int]]:
+    results = jax.vmap(lambda *args: args[:count], tuple(axes))(*args)
+
+    def mapped(operands: _Leaves) -> _Leaves:
+        return list(jax.vmap(source, (tuple(axes[count:]),))(tuple(operands)))
+
+    return _joined_p.bind(*results, *args[count:], source=mapped, count=count), [0] * count
+
+
+def _jvp_joined(
+    args: _Leaves, tangents: _Leaves, source: Callable[[_Leaves], _Leaves], count: int
+) -> tuple[_Leaves, _Leaves]:
+    results = _joined_p.bind(*args, source=source, count=count)
+    return results, jvp(source, args[count:], tangents[count:])[1]
+
+
+# An identity whose tangent is zero.
+_frozen_p = Primitive("voltur_frozen")
+_frozen_p.def_abstract_eval(lambda x: x)
+_frozen_p.def_impl(lambda x: x)
+mlir.register_lowering(_frozen_p, lambda context, x: [x])
+batching.primitive_batchers[_frozen_p] = lambda args, axes: (_frozen_p.bind(*args), *axes)
+ad.primitive_jvps[_frozen_p] = lambda args, _: (
+    _frozen_p.bind(*args),
+    ad.Zero(jax.typeof(*args).to_tangent_aval()),
+)
+
+# Gives its first `count` operands, with the tangents that `source` has on the others.
+_joined_p = Primitive("voltur_joined")
+_joined_p.multiple_results = True
+_joined_p.def_abstract_eval(lambda *args, source, count: args[:count])
+_joined_p.def_impl(lambda *args, source, count: args[:count])
+mlir.register_lowering(_joined_p, lambda context, *args, source, count: args[:count])
+batching.primitive_batchers[_joined_p] = _batch_joined
+ad.primitive_jvps[_joined_p] = _jvp_joined
 
 
 def constant(op: str, arrays: Arrays) -> Arrays:

@@ -5,6 +5,7 @@ among the passes and the layers that have the same mask.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -67,14 +68,18 @@ def _largest_product(op: Settings, x: Operands) -> jax.Array | float:
 
 def _of_bias(op: Settings, x: Operands, bias: jax.Array) -> Tiles:
     """A tile is not live if no product could lift one of its logits near its row's largest."""
+    plain = _tiled(_tiled(bias == 0, 3).all(4), 2).all(3)
     shown = reference.visible(op, x)
+    given = max(bias.size, 0 if x.mask is None else x.mask.size)
+    if shown is not None and math.prod(jnp.broadcast_shapes(shown.shape, bias.shape)) > given:
+        return Tiles(jnp.ones_like(plain), plain)  # the rest could take quadratic memory
     seen = bias if shown is None else jnp.where(shown, bias, -jnp.inf)
     highest = _tiled(seen, 3).max(4).astype(jnp.float32)
     row_max = highest.max(3, keepdims=True)
     below = highest - (row_max - 2.0**-20 * jnp.abs(row_max))  # float32 rounds the logits
     below = _tiled(jnp.where(highest == -jnp.inf, -jnp.inf, below), 2).max(3)
     hidden = (below == -jnp.inf) | (below < -2.02 * _largest_product(op, x) - NEGLIGIBLE)
-    return Tiles(~hidden, _tiled(_tiled(bias == 0, 3).all(4), 2).all(3))
+    return Tiles(~hidden, plain)
 
 
 def tiles(op: Settings, x: Operands, words: Maybe) -> Tiles | None:
@@ -93,17 +98,15 @@ def tiles(op: Settings, x: Operands, words: Maybe) -> Tiles | None:
 
 def column_ranges(known: Tiles, queries: int, keys: int, transposed: bool) -> jax.Array:
     """A ColumnRange (ffi/cuda/attention/attention.h) for each tile of rows."""
-    shape = jnp.broadcast_shapes(*(x.shape for x in known), (-(-queries // TILE), -(-keys // TILE)))
-    live, plain = (jnp.broadcast_to(x, shape) for x in known)
-    if transposed:
-        live, plain = live.swapaxes(2, 3), plain.swapaxes(2, 3)
-    starts = TILE * jnp.arange(live.shape[3], dtype=jnp.int32)
+    live, plain = (x.swapaxes(2, 3) if transposed else x for x in jnp.broadcast_arrays(*known))
+    rows, columns = (-(-n // TILE) for n in ((keys, queries) if transposed else (queries, keys)))
+    width = TILE * columns // live.shape[3]  # a broadcast axis is one wide tile
+    starts = width * jnp.arange(live.shape[3], dtype=jnp.int32)
 
     def end_of(chosen: jax.Array) -> jax.Array:
-        return jnp.where(chosen, starts + TILE, 0).max(3, keepdims=True)
+        return jnp.where(chosen, starts + width, 0).max(3, keepdims=True)
 
     begin = jnp.where(live, starts, _plan.MAX_AXIS + 1).min(3, keepdims=True)
     plain_end = end_of(plain)  # of the last run
-    return jnp.concatenate(
-        [begin, end_of(live), end_of(~plain & (starts < plain_end)), plain_end], 3
-    )
+    parts = [begin, end_of(live), end_of(~plain & (starts < plain_end)), plain_end]
+    return jnp.broadcast_to(jnp.concatenate(parts, 3), (*live.shape[:2], rows, len(parts)))
