@@ -130,6 +130,10 @@ class BiasGradientBlock {
     uint32_t shown;
     int length;
     const auto fetch_visibility = [&] {
+      if (kGeneral) {  // which has no registers to keep it
+        const Head own{int(unhoisted(head.group)), head.batch, head.head};
+        flag = key < args_.keys ? key_flags(args_, own, key) : nullptr;
+      }
       shown = flag == nullptr ? 1u : global_load<uint8_t>(flag);
       length = head.entry(args_.key_lengths, args_.keys);
       if constexpr (kRescaled) {
