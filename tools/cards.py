@@ -16,8 +16,7 @@ from pathlib import Path
 
 import jax
 import voltur
-from voltur._cli import terminal
-from voltur._runtime import dispatch, loader
+from voltur._runtime import dispatch, loader, terminal
 
 from tools import hot_calls, sass
 

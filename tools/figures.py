@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from voltur._cli import terminal
+from voltur._runtime import terminal
 
 DOCS = Path(__file__).parent.parent / "docs"
 # A table follows a comment with the start of its workloads' names, and optionally ", copy" for

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 import voltur
-from voltur._cli import terminal
+from voltur._runtime import terminal
 
 from tools.card_compile import ROOT, compile_for
 from tools.cards import CARDS, Card

@@ -12,8 +12,7 @@ import jax
 from voltur._bench import alphafold_workloads, mhc_workloads, paged_workloads, workloads
 from voltur._bench.problem import Problem
 from voltur._bench.timing import cost
-from voltur._cli import terminal
-from voltur._runtime import dispatch
+from voltur._runtime import dispatch, terminal
 
 
 @dataclass(frozen=True)

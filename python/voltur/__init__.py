@@ -10,6 +10,9 @@ from voltur._ops.norm import layer_norm, rms_norm
 from voltur._ops.paged.append_kv import append_kv
 from voltur._ops.paged.attention import paged_attention
 from voltur._plan import VERSION as __version__
+from voltur._rewrite.accelerate import accelerate
+from voltur._rewrite.explain import explain
+from voltur._rewrite.install import install
 from voltur._runtime.devices import compute_capability, shared_memory_limit
 from voltur._runtime.dispatch import available, library_path, register_ffi_targets
 from voltur._runtime.errors import Unsupported
@@ -17,6 +20,7 @@ from voltur._runtime.errors import Unsupported
 __all__ = [
     "Unsupported",
     "__version__",
+    "accelerate",
     "alphafold3",
     "append_kv",
     "available",
@@ -25,7 +29,9 @@ __all__ = [
     "compute_capability",
     "dot_general",
     "dot_product_attention",
+    "explain",
     "gated_dual_proj",
+    "install",
     "layer_norm",
     "library_path",
     "mhc",

@@ -8,11 +8,13 @@ from voltur._bench import (
     alphafold_workloads,
     framework_workloads,
     matmul_workloads,
+    program_workloads,
     timing,
     workloads,
 )
 from voltur._cli import bench, check, demo, main
 from voltur._testing import oracle
+from voltur._testing.transformer import Transformer
 
 from tools import growth
 
@@ -23,6 +25,7 @@ def test_demo_without_a_gpu_says_so(pretend, capsys):
     output = capsys.readouterr().out
     assert "No GPU" in output
     assert "| sm75-host  | yes" in output
+    assert re.search(r"\| accelerate, sm75-host +\| yes", output)
 
 
 def test_demo_fails_on_a_large_error(monkeypatch, capsys):
@@ -97,8 +100,17 @@ def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, cap
             lambda: matmul_workloads.float32_attention(2, 24, 2, 8, True),
             ["legacy XLA", "sm75-host, float16"],
         ),
+        *(
+            (
+                lambda kind=kind: program_workloads.program(
+                    Transformer(1, 24, 32, 2, 1, 32, 1, kind), "float32"
+                ),
+                ["legacy XLA", "sm75-host, float16"],
+            )
+            for kind in ("decoder", "decoding")
+        ),
     ],
-    ids=["matmul", "attention"],
+    ids=["matmul", "attention", "decoder", "decoding"],
 )
 def test_float32_is_held_against_legacy_xla_and_float16(host, monkeypatch, make, peers):
     monkeypatch.setattr(timing, "BATCH_SECONDS", 0)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 import slices
 import voltur
-from voltur._bench import matmul_workloads
+from voltur._bench import matmul_workloads, program_workloads
 from voltur._testing.comparison import Sample
 from voltur._testing.draw import Draw
 from voltur._testing.samples import samples
@@ -139,6 +139,16 @@ class TestMatmuls:
         compiled = with_gradients(card, sample)
         assert_calls_its_library(card, compiled)
         assert off_the_tensor_cores(compiled) == []
+
+
+@pytest.mark.parametrize("name", program_workloads.PROGRAMS)
+def test_an_unmodified_program_leaves_no_matmul_off_the_tensor_cores(card, name):
+    model = program_workloads.PROGRAMS[name]
+    args = jax.eval_shape(lambda: model.arguments(name.rpartition(" ")[2]))
+    with voltur.install():
+        compiled = compile_for(card, model.program(model.forward), *args)
+    assert_calls_its_library(card, compiled)
+    assert off_the_tensor_cores(compiled) == []
 
 
 def compiled_case(card, case, **options):

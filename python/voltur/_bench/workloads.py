@@ -18,6 +18,7 @@ from voltur._bench import (
     matmul_workloads,
     mhc_workloads,
     paged_workloads,
+    program_workloads,
 )
 from voltur._bench.problem import Call, Problem, error_of, normal, with_backward
 from voltur._testing import oracle
@@ -212,3 +213,4 @@ for _name in (
     WORKLOADS[f"{_name}, bfloat16"] = partial(WORKLOADS[_name], dtype="bfloat16")
 WORKLOADS |= alphafold_workloads.WORKLOADS | mhc_workloads.WORKLOADS | paged_workloads.WORKLOADS
 WORKLOADS |= matmul_workloads.WORKLOADS | framework_workloads.WORKLOADS
+WORKLOADS |= program_workloads.WORKLOADS

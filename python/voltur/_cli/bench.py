@@ -15,8 +15,8 @@ from voltur._bench import timing
 from voltur._bench.matmul_workloads import SURVEY
 from voltur._bench.problem import COMPILER_OPTIONS, Call, Problem
 from voltur._bench.workloads import WORKLOADS
-from voltur._cli import demo, terminal
-from voltur._runtime import dispatch
+from voltur._cli import demo
+from voltur._runtime import dispatch, terminal
 
 COPY_BYTES = 2**30
 MATRIX_SIZE = 8192

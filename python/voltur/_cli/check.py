@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from voltur._cli import terminal
-from voltur._runtime import dispatch
+from voltur._runtime import dispatch, terminal
 from voltur._testing.comparison import Sample, shares_of_tolerance
 from voltur._testing.samples import samples
 

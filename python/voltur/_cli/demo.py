@@ -1,5 +1,6 @@
-"""`voltur demo`: a real Evoformer block with and without our kernels."""
+"""`voltur demo`: a transformer and a real Evoformer block, with and without our kernels."""
 
+import functools
 import sys
 from collections.abc import Sequence
 
@@ -7,14 +8,46 @@ import jax
 
 import voltur
 from voltur._bench import timing
-from voltur._cli import terminal
-from voltur._runtime import dispatch
+from voltur._runtime import dispatch, terminal
+from voltur._runtime.loader import Library
+from voltur._testing import oracle
+from voltur._testing.transformer import Transformer
 
 TOLERANCE = 3e-3
 INSTALL = (
     "pip install absl-py dm-haiku dm-tree ml-collections && "
     "pip install --no-deps alphafold-colabfold==2.3.28 colabfold-kernels==0.11.1"
 )
+
+
+def _transformer(libraries: Sequence[Library]) -> bool:
+    """Tells whether it failed."""
+    host = libraries[0].host
+    model = (
+        Transformer(2, 128, 256, 4, 4, 256, 1, "encoder")
+        if host
+        else Transformer(8, 1024, 1024, 16, 16, 2816, 2, "encoder")
+    )
+    print(f"A float32 transformer with attention by hand, {model.batch} x {model.length} tokens")
+    args = model.arguments("float32")
+    with jax.default_matmul_precision("highest"):
+        expected = oracle.wide(jax.jit(model.forward)(*args))
+    lines, failed = [], False
+    for name in ["xla", *(library.name for library in libraries)]:
+        lowered = jax.jit(voltur.accelerate(model.forward, implementation=name)).lower(*args)
+        run = functools.partial(lowered.compile(), *args)
+        error, used = (
+            oracle.relative_error(run(), expected),
+            "custom_call @voltur_" in lowered.as_text(),
+        )
+        failed |= name != "xla" and not (used and error <= TOLERANCE)
+        milliseconds = "not timed" if host else f"{1e3 * timing.seconds_per_call(run):.2f}"
+        label = "as it is" if name == "xla" else f"accelerate, {name}"
+        lines.append([label, "yes" if used else "no", f"{error:.1e}", milliseconds])
+    print(
+        terminal.table(["Program", "Our kernels", "Error against float32", "ms"], lines), end="\n\n"
+    )
+    return failed
 
 
 def main(implementations: Sequence[str], residues: int | None, rows: int | None) -> int:
@@ -34,11 +67,13 @@ def main(implementations: Sequence[str], residues: int | None, rows: int | None)
     if residues < 4 or rows < 3:
         raise ValueError("the block needs at least 4 residues and 3 rows")
     device = jax.local_devices(backend=libraries[0].platform)[0]
+    with jax.default_device(device):
+        failed = _transformer(libraries)
     print(
         f"AlphaFold2 Evoformer block, {residues} residues, {rows} MSA rows, on {device.device_kind}"
     )
 
-    lines, failed = [], False
+    lines = []
     with jax.default_device(device):
         model = Evoformer(residues, rows)
         expected = model.compile("float32")[0]()

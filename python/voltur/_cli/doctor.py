@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 import voltur
-from voltur._cli import machine, terminal
+from voltur._cli import machine
 from voltur._cli.machine import Cudnn, Machine, numbers
 from voltur._ops.common import checks
-from voltur._runtime import dispatch, loader
+from voltur._runtime import dispatch, loader, terminal
 from voltur._runtime.loader import Library
 from voltur._testing.comparison import Sample
 from voltur._testing.samples import samples

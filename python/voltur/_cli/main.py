@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import voltur
-from voltur._cli import bench, check, demo, doctor, launcher
+from voltur._cli import bench, check, demo, doctor, launcher, run
 from voltur._runtime import dispatch
 
 
@@ -26,10 +26,11 @@ def _parser() -> argparse.ArgumentParser:
         )
         return sub
 
+    commands.add_parser("run", help=run.SUMMARY)
     commands.add_parser("doctor", help="Show what each op will run on, and cure what is wrong.")
     command("check", "Run every op on this GPU, and compare with float64.")
 
-    sub = command("demo", "Run an AlphaFold2 Evoformer block with and without the kernels.")
+    sub = command("demo", "Run a transformer and an Evoformer block with and without the kernels.")
     sub.add_argument("--residues", type=int, help="default: 384, or 37 on a host build")
     sub.add_argument("--rows", type=int, help="MSA rows; default: 512, or 20 on a host build")
 
@@ -79,6 +80,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if argv and argv[0] == "colabfold":  # argparse would keep some options, such as --help
         return _colabfold(argv[1:])
+    if argv and argv[0] == "run":
+        run.main(argv[1:])
     args = _parser().parse_args(argv)
     try:
         return _run(args)

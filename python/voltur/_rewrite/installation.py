@@ -1,22 +1,37 @@
 """The changes that an `install()` makes to a client's code."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
+
+Change = tuple[Any, str, Any]  # an owner, its attribute and a value
 
 
 class Installation:
     """What `install()` replaced. As a context manager, it undoes itself on exit."""
 
-    def __init__(self, replaced: list[tuple[Any, str, Any]]) -> None:
-        self._replaced = [_Replaced(*entry) for entry in replaced]
-        _in_force.extend(self._replaced)
+    def __init__(self, replaced: list[Change]) -> None:
+        self._replaced: list[_Replaced] = []
+        self._afterwards: list[Callable[[], object]] = []
+        self._remember(replaced)
+
+    def _remember(self, replaced: list[Change]) -> None:
+        entries = [_Replaced(*entry) for entry in replaced]
+        self._replaced += entries
+        _in_force.extend(entries)
+
+    def _add(self, changes: Iterable[Change]) -> None:
+        changes = list(changes)
+        former = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
+        for change in changes:
+            setattr(*change)
+        self._remember(former)
 
     def undo(self) -> None:
         """Takes this installation away, and leaves any others in force.
 
-        The client has its own code back once all are undone, in any order. Functions that are
-        already traced keep our kernels.
+        The client has its own code back once all are undone, in any order. After a client's own
+        `install()`, functions that are already traced keep our kernels.
         """
         while self._replaced:
             entry = self._replaced.pop()
@@ -26,6 +41,8 @@ class Installation:
             else:
                 history[history.index(entry) + 1].former = entry.former
             _in_force.remove(entry)
+        while self._afterwards:
+            self._afterwards.pop()()
 
     def __enter__(self) -> "Installation":
         return self
@@ -57,10 +74,8 @@ def original(owner: Any, name: str) -> Any:
     return history[0].former if history else getattr(owner, name)
 
 
-def replace(changes: Iterable[tuple[Any, str, Any]]) -> Installation:
+def replace(changes: Iterable[Change]) -> Installation:
     """Sets each (owner, attribute, value). If an attribute is missing, none is set."""
-    changes = list(changes)
-    former = [(owner, name, getattr(owner, name)) for owner, name, _ in changes]
-    for change in changes:
-        setattr(*change)
-    return Installation(former)
+    installation = Installation([])
+    installation._add(changes)
+    return installation

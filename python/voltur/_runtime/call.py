@@ -51,6 +51,19 @@ def on_behalf_of(op: str) -> Iterator[None]:
         _caller.reset(token)
 
 
+_is_lenient = contextvars.ContextVar("is_lenient", default=False)
+
+
+@contextlib.contextmanager
+def leniently() -> Iterator[None]:
+    """For a program that did not ask for us: even a named implementation has every derivative."""
+    token = _is_lenient.set(True)
+    try:
+        yield
+    finally:
+        _is_lenient.reset(token)
+
+
 def _launches(
     op: _ForwardOp, operands: NamedTuple, backward: bool, sm: int
 ) -> Sequence[_plan.Launch]:
@@ -65,7 +78,9 @@ def _route(op: _ForwardOp, implementation: str | None, operands: NamedTuple) -> 
         dispatch.choose(caller, name)  # the reference has nothing to compute
         return None
     library = dispatch.choose(caller, name, functools.partial(_launches, op, operands, False))
-    return None if library is None else _Route(op, type(operands), library, name, caller)
+    if library is None:
+        return None
+    return _Route(op, type(operands), library, name, caller, _is_lenient.get())
 
 
 def run(op: Op[Operands, Results], implementation: str | None, operands: Operands) -> Results:
@@ -98,6 +113,7 @@ class _Route:
     library: Library
     name: str | None  # the implementation that was asked for
     caller: str  # the op that errors name
+    is_lenient: bool
 
     def launch(
         self,
@@ -130,7 +146,7 @@ class _Route:
                 "the kernels have only first derivatives, in reverse mode, so jvp, jacfwd and "
                 'higher derivatives need implementation="xla"'
             )
-            dispatch.fall_back(self.caller, self.name, reason)
+            dispatch.fall_back(self.caller, None if self.is_lenient else self.name, reason)
             with usual_promotion():
                 return tuple(reference(arrays))
 

@@ -32,7 +32,8 @@ def attention(
     local_window_size: int | tuple[int, int] | None = None,
     **options: Any,
 ) -> Any:
-    """As `dot_product_attention` in the "seq" layout, without sinks, segments or an offset."""
+    """As `dot_product_attention`, without sinks, segments, an offset or a residual."""
+    length, head = (-2, -3) if options.get("layout") == "heads" else (-3, -2)
     by_position = {
         "is_causal": is_causal,
         "key_value_seq_lengths": key_value_seq_lengths,
@@ -43,7 +44,7 @@ def attention(
     if (mask is None and not has_spans) or 0 in key.shape:
         return dot_product_attention(query, key, value, bias, mask, **by_position, **options)
 
-    rows, columns = jnp.arange(query.shape[-3])[:, None], jnp.arange(key.shape[-3])
+    rows, columns = jnp.arange(query.shape[length])[:, None], jnp.arange(key.shape[length])
     shown = jnp.array(True if mask is None else mask, copy=None, ndmin=query.ndim)
     if is_causal or local_window_size is not None:
         before, after = band(is_causal, local_window_size)
@@ -54,16 +55,16 @@ def attention(
 
     if options.get("dropout_rate") or (bias is None and not has_spans):
         # Such a query becomes zeros, and sees every key. That costs no pass over the values.
-        query = jnp.where(empty.swapaxes(-2, -3), 0, query)
+        query = jnp.where(empty.swapaxes(-2, length), 0, query)
         bias = None if bias is None else jnp.where(empty, 0, bias)
         return dot_product_attention(query, key, value, bias, shown | empty, **options)
 
     output = dot_product_attention(query, key, value, bias, mask, **by_position, **options)
     if (lengths := options.get("query_seq_lengths")) is not None:
         empty &= rows < lengths[..., None, None, None]
-    mean = checks.wide(value).mean(-3, keepdims=True).astype(value.dtype)
-    mean = jnp.repeat(mean, query.shape[-2] // key.shape[-2], -2)
-    return jnp.where(empty.swapaxes(-2, -3), mean, output)
+    mean = checks.wide(value).mean(length, keepdims=True).astype(value.dtype)
+    mean = jnp.repeat(mean, query.shape[head] // key.shape[head], head)
+    return jnp.where(empty.swapaxes(-2, length), mean, output)
 
 
 def flax_attention(
@@ -77,17 +78,13 @@ def flax_attention(
     dropout_rng: jax.Array | None,
     dropout_rate: float,
     precision: jax.lax.PrecisionLike,
-    draws_as_flax: bool = False,
     **options: Any,
 ) -> jax.Array:
-    """On promoted arrays. A mask for each head is Flax's own only with `draws_as_flax`, because
-    drawing it takes longer than attention."""
+    """On promoted arrays. The kernels draw a mask for each head, which takes Flax longer than
+    attention itself."""
     drawn: jax.Array | dropout.Kept | None = dropout_rng
-    if dropout_rate and dropout_rng is not None and (broadcast_dropout or draws_as_flax):
-        heads = (
-            (1,) * (query.ndim - 2) if broadcast_dropout else query.shape[:-3] + query.shape[-2:-1]
-        )
-        shape = *heads, query.shape[-3], key.shape[-3]
+    if dropout_rate and dropout_rng is not None and broadcast_dropout:
+        shape = *(1,) * (query.ndim - 2), query.shape[-3], key.shape[-3]
         drawn = dropout.Kept(jax.random.bernoulli(dropout_rng, 1.0 - dropout_rate, shape))
     result: jax.Array = attention(
         *(query, key, value, bias, mask),

@@ -39,6 +39,13 @@ def suits(lhs: Any, rhs: Any, result: Any, precision: Any) -> bool:
     )
 
 
+def gains(choice: Choice, lhs: Any, rhs: Any, result: Any, numbers: DimensionNumbers) -> bool:
+    if not all(isinstance(size, int) and size for size in (*lhs.shape, *rhs.shape)):
+        return False
+    problem = Problem.of(lhs, rhs, numbers, result.dtype)
+    return choice.route is not None or routes.gains(problem, choice.library.sm)
+
+
 def _axes(ranks: tuple[int, int], numbers: DimensionNumbers) -> tuple[list[Axes], list[Axes]]:
     """Of the operands, and of the result."""
     operands, result = [], [f"batch{i}" for i in range(len(numbers[1][0]))]
@@ -76,20 +83,14 @@ def routed(choice: Choice, result: Any, lhs: jax.Array, rhs: jax.Array, **params
     if not isinstance(params["precision"], tuple):  # XLA refuses these algorithms on old cards
         params |= {"precision": None, "preferred_element_type": result.dtype}
 
-    def gains(lhs: jax.Array, rhs: jax.Array) -> bool:
-        if not all(isinstance(size, int) and size for size in (*lhs.shape, *rhs.shape)):
-            return False
-        problem = Problem.of(lhs, rhs, numbers, result.dtype)
-        return choice.route is not None or routes.gains(problem, library.sm)
-
     @call.usual_promotion()
     def on_one_device(operands: Arrays) -> Arrays:
         lhs, rhs = map(present, operands)
-        if gains(lhs, rhs):
+        if gains(choice, lhs, rhs, result, numbers):
             return (calls.matmul(library, lhs, rhs, numbers, result.dtype, choice.route),)
         return (jax.lax.dot_general_p.bind(lhs, rhs, **params | {"out_sharding": None}),)
 
-    if not gains(lhs, rhs):
+    if not gains(choice, lhs, rhs, result, numbers):
         plain: jax.Array = jax.lax.dot_general_p.bind(lhs, rhs, **params)
         return plain
 

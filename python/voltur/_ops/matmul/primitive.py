@@ -20,24 +20,23 @@ STOCK = jax.lax.dot_general_p
 dot_general_p = Primitive("voltur_dot_general")
 
 
+def as_ours(equation: Any, choose: Callable[[], Choice | None]) -> Any:
+    """Any other equation stays as it is. `choose` runs only for a matmul that suits us."""
+    suits = equation.primitive is STOCK and lowering.suits(
+        *(x.aval for x in (*equation.invars, *equation.outvars)), equation.params["precision"]
+    )
+    choice = choose() if suits else None
+    if choice is None:
+        return equation
+    return equation.replace(primitive=dot_general_p, params=dict(equation.params, choice=choice))
+
+
 def with_our_matmuls(
     function: Callable[..., jax.Array], choose: Callable[[], Choice | None], *args: Any
 ) -> jax.Array:
-    """Calls a function that has no jit or loop in it. `choose` runs only if a matmul suits us."""
-
-    def ours(equation: Any) -> Any:
-        suits = equation.primitive is STOCK and lowering.suits(
-            *(x.aval for x in (*equation.invars, *equation.outvars)), equation.params["precision"]
-        )
-        choice = choose() if suits else None
-        if choice is None:
-            return equation
-        return equation.replace(
-            primitive=dot_general_p, params=dict(equation.params, choice=choice)
-        )
-
+    """Calls a function that has no jit or loop in it."""
     traced = jax.make_jaxpr(function)(*args)
-    jaxpr = traced.jaxpr.replace(eqns=list(map(ours, traced.jaxpr.eqns)))
+    jaxpr = traced.jaxpr.replace(eqns=[as_ours(x, choose) for x in traced.jaxpr.eqns])
     result: jax.Array = jax.core.eval_jaxpr(jaxpr, traced.consts, *args)[0]
     return result
 

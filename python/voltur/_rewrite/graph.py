@@ -1,0 +1,188 @@
+"""The part of a program around an attention, as a graph that a pattern can walk backwards."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, Var
+
+CALLS = frozenset({"jit", "pjit"})
+CONVERT, BROADCAST, DOT = "convert_element_type", "broadcast_in_dim", "dot_general"
+RESHAPES = frozenset({"reshape", "squeeze", "expand_dims"})
+IDENTITIES = frozenset({"sharding_constraint", "name", "copy", "copy_p", "pvary"})
+ELEMENTWISE = frozenset(
+    {CONVERT, "select_n", "and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge", "min", "max"}
+    | {"add", "sub", "mul", "div", "neg", "exp", "tanh", "sqrt", "rsqrt", "stop_gradient"}
+)
+# The primitives that a pattern looks through. Each has one result and no effect.
+KNOWN = ELEMENTWISE | RESHAPES | IDENTITIES
+KNOWN |= {BROADCAST, DOT, "transpose", "iota", "reduce_max", "reduce_sum"}
+
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
+    **{"neg": np.negative, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x)},
+    **dict.fromkeys({CONVERT, BROADCAST, "stop_gradient", *RESHAPES, *IDENTITIES}, lambda x: x),
+}
+
+
+@dataclass(eq=False)
+class Op:
+    name: str
+    inputs: Sequence["Value"]
+    compute: Callable[..., Any]
+    params: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Value(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+    op: Op | None = None  # that made it
+    handle: Any = None  # its array or its jaxpr's variable, if the program holds one
+
+    @property
+    def name(self) -> str | None:
+        return None if self.op is None else self.op.name
+
+    @property
+    def inputs(self) -> Sequence["Value"]:
+        return () if self.op is None else self.op.inputs
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return {} if self.op is None else self.op.params
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def is_same(self, other: "Value") -> bool:
+        return self.op is other.op and (self.name in KNOWN or self.handle is other.handle)
+
+
+def derived(
+    like: Value, shape: Sequence[int], compute: Callable[..., Any], *inputs: Value
+) -> Value:
+    """A value that the program does not compute."""
+    return Value(tuple(shape), like.dtype, Op("derived", inputs, compute))
+
+
+def _is_open(closed: Any) -> bool:
+    """Whether a call holds only what a pattern looks through, as `jnp.where` and `einsum` do."""
+    return not closed.consts and all(
+        _is_open(x.params["jaxpr"]) if x.primitive.name in CALLS else x.primitive.name in KNOWN
+        for x in closed.jaxpr.eqns
+    )
+
+
+def is_known(primitive: Any, params: Mapping[str, Any]) -> bool:
+    return _is_open(params["jaxpr"]) if primitive.name in CALLS else primitive.name in KNOWN
+
+
+def applied(
+    primitive: Any, params: Mapping[str, Any], inputs: Sequence[Value], types: Sequence[Any]
+) -> tuple[list[Value], list[Value]]:
+    """The results of a known primitive, and the matmuls that it holds."""
+    if primitive.name not in CALLS:
+        op = Op(primitive.name, inputs, functools.partial(primitive.bind, **params), params)
+        results = [Value(kind.shape, kind.dtype, op) for kind in types]
+        return results, results if primitive.name == DOT else []
+    jaxpr, matmuls = params["jaxpr"].jaxpr, []
+    values = dict(zip(jaxpr.invars, inputs, strict=True))
+    for x in jaxpr.eqns:
+        own = [read(values, atom) for atom in x.invars]
+        results, found = applied(x.primitive, x.params, own, [y.aval for y in x.outvars])
+        values.update(zip(x.outvars, results, strict=True))
+        matmuls += found
+    return [read(values, atom) for atom in jaxpr.outvars], matmuls
+
+
+def read(values: Mapping[Var, Value], atom: Any) -> Value:
+    if isinstance(atom, Literal):
+        kind: Any = atom.aval
+        return Value(kind.shape, kind.dtype, handle=np.asarray(atom.val, kind.dtype))
+    return values[atom]
+
+
+def evaluate(value: Value, known: dict[Any, Any]) -> Any:
+    """`known` has the arrays of variables, and of the ops that have run."""
+    if value.op in known:
+        return known[value.op]
+    if value.handle is not None or value.op is None:
+        return known[value.handle] if isinstance(value.handle, Var) else value.handle
+    known[value.op] = value.op.compute(*(evaluate(x, known) for x in value.inputs))
+    return known[value.op]
+
+
+def variables(value: Value, without: Sequence[Op | None]) -> Iterator[Var]:
+    """Those that `evaluate` needs, if it knows these ops."""
+    if isinstance(value.handle, Var):
+        yield value.handle
+    elif value.handle is None and value.op not in without:
+        for x in value.inputs:
+            yield from variables(x, without)
+
+
+def number(value: Value, depth: int = 8) -> float | None:
+    """The number that fills an array, if it is known at trace time."""
+    if value.name in _ON_NUMBERS and depth:
+        numbers = []
+        for x in value.inputs:
+            numbers.append(number(x, depth - 1))
+            if numbers[-1] is None:
+                return None
+        with np.errstate(all="ignore"):
+            return float(np.asarray(_ON_NUMBERS[value.name](*numbers)).astype(value.dtype))
+    if value.size != 1 or value.handle is None or isinstance(value.handle, Var | jax.core.Tracer):
+        return None
+    return None if jnp.iscomplexobj(value.handle) else float(np.asarray(value.handle).item())
+
+
+def without_units(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def permutes(value: Value) -> bool:
+    return value.name == "reshape" and value.params["dimensions"] is not None
+
+
+def reduced(value: Value, depth: int = 8) -> Value:
+    """The array with size 1 on each axis that the program broadcasts it over."""
+    op = value.op
+    if op is None or not depth or value.size == 1:
+        return value
+    if op.name == "iota":
+        axis = op.params["dimension"]
+        shape = [size if i == axis else 1 for i, size in enumerate(value.shape)]
+        return derived(value, shape, lambda: jax.lax.broadcasted_iota(value.dtype, shape, axis))
+    if op.name not in ELEMENTWISE | RESHAPES | {BROADCAST, "transpose", "pvary"}:
+        return value
+    inputs = [reduced(x, depth - 1) for x in op.inputs]
+    compute: Callable[..., Any]
+    if op.name == BROADCAST:
+        axes = op.params["broadcast_dimensions"]
+        sizes = dict(zip(axes, inputs[0].shape, strict=True))
+        shape = [sizes.get(axis, 1) for axis in range(len(value.shape))]
+        compute = functools.partial(
+            jax.lax.broadcast_in_dim, shape=shape, broadcast_dimensions=axes
+        )
+    elif op.name in RESHAPES:
+        before = op.inputs[0].shape
+        if without_units(before) != without_units(value.shape) or permutes(value):
+            return value
+        kept = iter(new for new, old in zip(inputs[0].shape, before, strict=True) if old != 1)
+        shape = [size if size == 1 else next(kept) for size in value.shape]
+        compute = functools.partial(jax.lax.reshape, new_sizes=shape)
+    elif op.name == "transpose":
+        shape, compute = [inputs[0].shape[axis] for axis in op.params["permutation"]], op.compute
+    else:
+        shape = list(jnp.broadcast_shapes(*(x.shape for x in inputs)))
+
+        def compute(*arrays: jax.Array) -> Any:
+            return op.compute(*(jnp.broadcast_to(x, shape) for x in arrays))
+
+    return value if tuple(shape) == value.shape else derived(value, shape, compute, *inputs)

@@ -1,0 +1,105 @@
+"""All that the rewrites need of JAX beyond its public interfaces.
+
+Each function raises one of `UNRECOGNISED` if this JAX lacks what it uses.
+"""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from voltur._rewrite.installation import Change
+
+UNRECOGNISED = (AttributeError, ImportError, KeyError)
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"jax._src.{name}")
+
+
+class _Entry:
+    """A key of one of JAX's tables or sets, as an attribute. None stands for its absence."""
+
+    def __init__(self, table: Any, key: object) -> None:
+        self._table, self._key = table, key
+
+    @property
+    def value(self) -> Any:
+        if isinstance(self._table, set):
+            return self._key in self._table or None
+        return self._table.get(self._key)
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        if isinstance(self._table, set):
+            (self._table.discard if value is None else self._table.add)(self._key)
+        elif value is None:
+            self._table.pop(self._key, None)
+        else:
+            self._table[self._key] = value
+
+
+_entries: dict[tuple[int, object], _Entry] = {}
+
+
+def _entry(table: Any, key: object) -> _Entry:
+    return _entries.setdefault((id(table), key), _Entry(table, key))
+
+
+def lowering(primitive: Primitive, platform: str) -> _Entry:
+    return _entry(_module("interpreters.mlir")._platform_specific_lowerings[platform], primitive)
+
+
+def rule_of(entry: Any, primitive: Primitive) -> Callable[..., Any]:
+    """Of a platform's entry, which may be absent."""
+    entry = entry or _module("interpreters.mlir")._lowerings[primitive]
+    rule: Callable[..., Any] = entry if callable(entry) else entry.rule
+    return rule
+
+
+def with_lowering(
+    primitive: Primitive, platform: str, rule: Callable[..., Any], cacheable: bool
+) -> list[Change]:
+    """The changes that register a rule, which may use `custom_partitioning`."""
+    slot = lowering(primitive, platform)
+    needs_devices = _entry(_module("dispatch").prim_requires_devices_during_lowering, primitive)
+    former = slot.value
+    mlir.register_lowering(primitive, rule, platform=platform)
+    entry, slot.value = slot.value, former
+    changes: list[Change] = [(slot, "value", entry), (needs_devices, "value", True)]
+    if not cacheable and "cacheable" in inspect.signature(mlir.register_lowering).parameters:
+        changes.append(
+            (_entry(_module("interpreters.mlir")._uncacheable_primitives, primitive), "value", True)
+        )
+    return changes
+
+
+def is_for_export(context: Any) -> bool:
+    return bool(context.module_context.lowering_parameters.for_export)
+
+
+def staging_test() -> Callable[[], bool]:
+    """Gives a test of whether the ops that are bound now go into a jaxpr, and do not run."""
+    core, staging = _module("core"), _module("interpreters.partial_eval").DynamicJaxprTrace
+    context, stack = core.trace_ctx, core.unsafe_get_trace_stack
+    return lambda: any(isinstance(trace, staging) for trace in stack(context.trace))
+
+
+def watching_programs(watch: Callable[[Any], None]) -> list[Change]:
+    """The change that shows each jaxpr to `watch` as it is lowered."""
+    module = _module("interpreters.mlir")
+    lower = module.lower_jaxpr_to_module
+
+    def watched(name: str, jaxpr: Any, *args: Any, **options: Any) -> Any:
+        watch(jaxpr)
+        return lower(name, jaxpr, *args, **options)
+
+    return [(module, "lower_jaxpr_to_module", watched)]
+
+
+def without_dead_code(jaxpr: Any) -> Any:
+    dce = _module("interpreters.partial_eval").dce_jaxpr
+    return dce(jaxpr, [True] * len(jaxpr.outvars))[0]

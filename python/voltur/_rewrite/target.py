@@ -1,0 +1,108 @@
+"""What a rewrite sends a program's matmuls and attention to, and how it marks each site."""
+
+import functools
+import re
+import sysconfig
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.extend import source_info_util
+
+from voltur import _plan
+from voltur._ops.matmul.lowering import Choice
+from voltur._rewrite import graph, recipe
+from voltur._rewrite.matching import Site
+from voltur._runtime import dispatch, sharding
+from voltur._runtime.errors import Unsupported
+from voltur._runtime.loader import Library
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *(str(Path(file).parent) for file in (jax.__file__, Path(__file__).parent)),
+    "<frozen",
+)
+_warned: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"voltur: {message}", RuntimeWarning, stacklevel=3)
+
+
+def source_line(info: Any = None) -> str:
+    """The innermost line outside the installed packages, of an equation or of the caller."""
+    traceback = (info or source_info_util.current()).traceback
+    frames = [] if traceback is None else traceback.frames
+    own = [
+        x
+        for x in frames
+        if not (x.file_name.startswith(_LIBRARIES) or "site-packages" in x.file_name)
+    ]
+    return f"{Path(own[0].file_name).name}:{own[0].line_num}" if own else "unknown"
+
+
+def attention_scope(shape: Sequence[int]) -> Any:
+    """A profile shows this name, and `explain` reads it."""
+    return jax.named_scope("voltur_attention_" + "x".join(map(str, shape)))
+
+
+def attention_shape(scopes: str) -> tuple[int, ...] | None:
+    found = re.search(r"voltur_attention_([\dx]+)", scopes)
+    return tuple(map(int, found[1].split("x"))) if found else None
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str | None  # the implementation
+    # Gets each site's kind and shape, our result, and the program's own.
+    verify: Callable[[str, Sequence[int], Any, Any], None] | None = None
+
+    @functools.cached_property
+    def library(self) -> Library | None:
+        """None if there is nothing to gain. This starts JAX's backend."""
+        try:
+            return None if self.name == "xla" else dispatch.prepare(self.name)
+        except Unsupported as refusal:
+            if self.name is not None:
+                raise
+            warn_once(f"the program runs unchanged: {refusal}.")
+            return None
+
+    @property
+    def platform(self) -> str:
+        return "cuda" if self.name is None else dispatch.LIBRARIES[self.name].platform
+
+    @property
+    def matmuls(self) -> Choice | None:
+        if self.library is None or _plan.has_bfloat16(self.library.sm):
+            return None
+        return Choice(self.library, self.name is not None)
+
+    @property
+    def takes_attention(self) -> bool:
+        return self.library is not None
+
+    def attend(self, site: Site, known: dict[Any, Any]) -> jax.Array:
+        """`known` is as in `graph.evaluate`."""
+        operands = [graph.evaluate(x, known) for x in site.operands]
+        with attention_scope(site.recipe.shape):
+            result: jax.Array = recipe.run(site.recipe, self.name, *operands)
+        return result.astype(site.result.dtype)
+
+
+def conformed(results: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+    """With the types of the results that they replace. Raises if they cannot have those."""
+    results = list(map(sharding.sharded_as, results, types))
+    for result, kind in zip(results, types, strict=True):
+        if jax.typeof(result).update(weak_type=kind.weak_type) != kind:
+            raise TypeError(f"its result would be {jax.typeof(result)}, not {kind}")
+    return results
+
+
+def leave_alone(cause: Exception) -> None:
+    warn_once(f"an attention stays the program's own: {str(cause).splitlines()[0]}")

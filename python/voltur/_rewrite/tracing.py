@@ -1,0 +1,96 @@
+"""Finds attention while JAX traces a program, before differentiation takes it apart.
+
+It watches the primitives that the program binds, and gives our result in place of the second
+matmul's. The ops before that are then dead code. There is no nested trace, so a function's side
+effects, such as Haiku's parameters and Keras's seeds, work as they did.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+
+from voltur._rewrite import graph, internals, matching, target
+from voltur._rewrite.graph import Op, Value
+from voltur._rewrite.installation import Change, original
+from voltur._rewrite.target import Target
+
+
+class _State(threading.local):
+    is_paused = False
+
+
+_state = _State()
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    former, _state.is_paused = _state.is_paused, True
+    try:
+        yield
+    finally:
+        _state.is_paused = former
+
+
+class _Watcher:
+    def __init__(self, to: Target) -> None:
+        self.target = to
+        self.ops: dict[int, Op] = {}  # by the id of the tracer that each made, while that lives
+
+    def value(self, x: Any) -> Value:
+        kind = jax.typeof(x)
+        return Value(kind.shape, kind.dtype, self.ops.get(id(x)), x)
+
+    def after(
+        self, primitive: Primitive, args: Sequence[Any], params: Any, results: Sequence[Any]
+    ) -> Sequence[Any]:
+        types = list(map(jax.typeof, results))
+        if not all(isinstance(x, jax.core.ShapedArray) for x in (*map(jax.typeof, args), *types)):
+            return results
+        values, matmuls = graph.applied(primitive, params, list(map(self.value, args)), types)
+        sites = list(filter(None, map(matching.find, matmuls)))
+        if matmuls and self.target.takes_attention and sites:
+            try:
+                with paused():
+                    return self.replaced(sites, values, results)
+            except Exception as cause:  # the program must still run
+                target.leave_alone(cause)
+        for x, value in zip(results, values, strict=True):
+            if value.op is not None and isinstance(x, jax.core.Tracer) and id(x) not in self.ops:
+                self.ops[id(x)] = value.op
+                weakref.finalize(x, self.ops.pop, id(x)).atexit = False
+        return results
+
+    def replaced(
+        self, sites: Sequence[matching.Site], values: Sequence[Value], own: Sequence[Any]
+    ) -> Sequence[Any]:
+        known: dict[Any, Any] = {}
+        for site in sites:
+            known[site.result.op] = self.target.attend(site, known)
+        ours = target.conformed([graph.evaluate(x, known) for x in values], [*map(jax.typeof, own)])
+        if self.target.verify:
+            self.target.verify("attention", sites[-1].recipe.shape, ours, own)
+        return ours
+
+
+def changes(to: Target) -> list[Change]:
+    bind: Callable[..., Any] = original(Primitive, "bind")
+    watcher, is_staging = _Watcher(to), internals.staging_test()
+    names = graph.KNOWN | graph.CALLS
+
+    def watched(primitive: Primitive, /, *args: Any, **params: Any) -> Any:
+        if primitive.name not in names or _state.is_paused or not is_staging():
+            return bind(primitive, *args, **params)
+        if not graph.is_known(primitive, params):
+            return bind(primitive, *args, **params)
+        with paused():  # a transform's rule binds the same op again
+            results = bind(primitive, *args, **params)
+        if primitive.multiple_results:
+            return watcher.after(primitive, args, params, results)
+        return watcher.after(primitive, args, params, [results])[0]
+
+    return [(Primitive, "bind", watched)]
