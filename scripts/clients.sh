@@ -3,7 +3,7 @@
 # usage: scripts/clients.sh [CLIENT...]
 set -euo pipefail
 . scripts/toolchain.sh
-[ $# -gt 0 ] || set -- colabfold alphafold3 colabdesign smollm
+[ $# -gt 0 ] || set -- colabfold alphafold3 colabdesign smollm frameworks
 
 package='import os, voltur._plan as plan; print(os.path.dirname(plan.__file__))'
 libraries=$(python -c "$package")/lib
@@ -24,6 +24,7 @@ for client in "$@"; do
   if [ "$client" = colabfold ]; then # a newer model than it pins
     install --no-deps --upgrade --target "$folder/aside" -r requirements/clients.txt
   fi
+  if [ "$client" = frameworks ]; then install --no-deps keras-hub==0.32.0; fi
 
   # This builds only the planner, which each Python needs for itself.
   VOLTUR_ARCHITECTURES=none install --no-deps --force-reinstall .

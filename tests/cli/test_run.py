@@ -79,7 +79,7 @@ def test_a_sharded_program_is_explained_and_verified(tmp_path):
 
 def test_a_program_that_imports_voltur_first_and_has_no_gpu(tmp_path):
     (tmp_path / "script.py").write_text(
-        "import voltur, jax; x = jax.numpy.ones((1, 8, 1, 8)); jax.nn.dot_product_attention(x, x, x)"
+        "import voltur, jax; x = jax.numpy.ones((8, 1, 8)); jax.nn.dot_product_attention(x, x, x)"
     )
     done = run(tmp_path, "script.py", command=("-m", "voltur", "run"), JAX_PLATFORMS="cpu")
     assert done.returncode == 0

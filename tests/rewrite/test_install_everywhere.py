@@ -1,5 +1,6 @@
 """`voltur.install`: matmuls, attention by name, and the way back."""
 
+import gc
 import itertools
 import sys
 
@@ -12,11 +13,11 @@ import voltur
 from inputs import qkv
 from jax.extend.core import Primitive
 from support import normal
-from voltur._rewrite import internals, target
+from voltur._rewrite import internals, target, tracing
 from voltur._testing import oracle
 from written import plain
 
-X = np.random.default_rng(0).standard_normal((2, 1024, 256), "float32")
+X = np.random.default_rng(0).standard_normal((2, 4096, 256), "float32")
 
 
 def loss(x):
@@ -96,7 +97,9 @@ def test_without_a_gpu_it_says_so_once_and_changes_nothing(pretend):
 
 def test_an_interface_that_has_changed_gets_one_warning(host, monkeypatch, rng):
     monkeypatch.setattr(internals, "_module", lambda name: sys)
-    with pytest.warns(RuntimeWarning, match="interface has changed"), voltur.install(host.name):
+    with pytest.warns(RuntimeWarning, match="interface has changed"):
+        installation = voltur.install(host.name)
+    with installation:
         assert calls(loss, X) == 0
         assert calls(jax.nn.dot_product_attention, *qkv(rng), handler="attention") == 1
 
@@ -160,8 +163,11 @@ def test_haiku_draws_keys_and_makes_parameters_as_before(host, rng):
         assert oracle.relative_error(host.jit(run, *args), expected) < 1e-3
 
 
-def test_tracers_do_not_leak(host, rng):
-    with voltur.install(host.name), jax.checking_leaks():
-        assert calls(
-            jax.grad(lambda *x: plain(*x).sum()), *qkv(rng, 2, 4, 24, 24, 16), handler="attention"
-        )
+def test_no_tracer_is_kept(host, rng):
+    args, gradient = qkv(rng, 2, 4, 24, 24, 16), jax.grad(lambda *x: plain(*x).sum())
+    with voltur.install(host.name):
+        assert calls(gradient, *args, handler="attention")
+        gc.collect()
+        assert not any(x.ops for x in gc.get_objects() if type(x) is tracing._Watcher)
+        with jax.checking_leaks():
+            assert jax.jit(gradient)(*args).shape == args[0].shape

@@ -85,7 +85,8 @@ def changes(to: Target) -> list[Change]:
     def watched(primitive: Primitive, /, *args: Any, **params: Any) -> Any:
         if primitive.name not in names or _state.is_paused or not is_staging():
             return bind(primitive, *args, **params)
-        if not graph.is_known(primitive, params):
+        # JAX's checker would take the tracers that the watcher holds for leaks.
+        if not graph.is_known(primitive, params) or jax.config.jax_check_tracer_leaks:
             return bind(primitive, *args, **params)
         with paused():  # a transform's rule binds the same op again
             results = bind(primitive, *args, **params)
