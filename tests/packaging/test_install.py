@@ -115,6 +115,10 @@ def test_one_build_runs_on_the_oldest_and_the_newest_jax(fresh, version, jax):
     tests = [ROOT / f"tests/transforms/test_{name}.py" for name in names]
     tests.append(ROOT / "tests/packaging/test_loader.py")
     environment.run(*run_tests, "not sm70 and not sm80 and not four_devices", *tests)
+    chosen = "not flax and not haiku and not bfloat16 and not lookalikes and not every_op"
+    environment.run(
+        *run_tests, chosen, ROOT / "tests/rewrite", ROOT / "tests/transforms/test_derivatives.py"
+    )
     for name, chosen in (("sharded", "not sm75"), ("sharded_matmul", "not sm70")):
         file = ROOT / f"tests/transforms/{name}.py"
         environment.run(*run_tests, chosen, file, JAX_NUM_CPU_DEVICES="4")

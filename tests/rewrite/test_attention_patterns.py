@@ -9,6 +9,7 @@ import pytest
 import voltur
 import written
 from support import normal
+from voltur._rewrite import matching, target
 from voltur._testing import oracle
 from written import ATTENTION, LOOKALIKES, mix, plain, scores, softmax
 
@@ -121,6 +122,19 @@ def test_inside_other_transforms(rewrite, rng, nest):
         assert is_ours(with_gradients(ours), *args)
         actual = jax.jit(with_gradients(ours))(*args)
     assert_alike(actual, jax.jit(with_gradients(function))(*args))
+
+
+@pytest.mark.parametrize("custom", [False, True])
+def test_both_derivative_rules_of_jaxs_softmax(rewrite, rng, custom):
+    with jax.softmax_custom_jvp(custom), rewrite(plain) as ours:
+        assert is_ours(with_gradients(ours), *operands(rng))
+
+
+def test_a_fault_of_ours_leaves_the_program_running(rewrite, monkeypatch, rng):
+    monkeypatch.setattr(matching, "find", None)
+    monkeypatch.setattr(target, "_warned", set())
+    with rewrite(plain) as ours, pytest.warns(RuntimeWarning, match="program's own"):
+        assert not is_ours(ours, *operands(rng))
 
 
 def test_inside_a_while_loop(rewrite, rng):

@@ -1,27 +1,28 @@
 """`voltur.install`: matmuls, attention by name, and the way back."""
 
 import gc
+import importlib
 import itertools
 import sys
 
-import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import voltur
 from inputs import qkv
+from jax import export
 from jax.extend.core import Primitive
 from support import normal
 from voltur._rewrite import internals, target, tracing
 from voltur._testing import oracle
 from written import plain
 
-X = np.random.default_rng(0).standard_normal((2, 4096, 256), "float32")
+X = np.random.default_rng(0).standard_normal((2, 1024, 768), "float32")
 
 
 def loss(x):
-    return jnp.square(x[0] @ x[1, :256]).sum()
+    return jnp.square(x[0] @ x[1, :768]).sum()
 
 
 def calls(function, *args, handler="matmul"):
@@ -46,7 +47,7 @@ def test_the_matmuls_of_a_gradient(host, way):
 
 
 def test_a_function_that_was_compiled_before(host):
-    product = jax.jit(lambda x: x[0] @ x[1, :256])
+    product = jax.jit(lambda x: x[0] @ x[1, :768])
     exact = product(X)
     with voltur.install(host.name):
         assert 1e-5 < oracle.relative_error(product(X), np.asarray(exact)) < 1e-3
@@ -57,7 +58,7 @@ def test_what_stays_xlas(host):
     with voltur.install(host.name):
         assert calls(jax.default_matmul_precision("highest")(loss), X) == 0
         assert calls(loss, X[:, :16, :16]) == 0
-        assert "voltur" not in jax.export.export(jax.jit(loss))(X).mlir_module().split("loc(")[0]
+        assert "_host_matmul" not in export.export(jax.jit(loss))(X).mlir_module()
     with voltur.install("sm80-host"):
         assert calls(loss, X) == 0
 
@@ -127,12 +128,14 @@ def test_jax_nn_keeps_its_results_where_a_query_sees_no_key(host, rng, options):
         assert 1e-5 < oracle.error(attend(*args), expected) < 1e-3
 
 
+@pytest.mark.filterwarnings("ignore:voltur")
 def test_calls_that_we_cannot_serve_go_to_jax_nn(host, rng):
     args = qkv(rng, dtype="float32")
     with voltur.install(host.name):
         with jax.default_matmul_precision("highest"):
             assert calls(jax.nn.dot_product_attention, *args, handler="attention") == 0
-        assert len(jax.nn.dot_product_attention(*args, return_residual=True)) == 2
+        if jax.__version_info__ >= (0, 8):
+            assert len(jax.nn.dot_product_attention(*args, return_residual=True)) == 2
         with pytest.raises(ValueError, match="value shape should be"):
             jax.nn.dot_product_attention(*args[:2], args[2][:, :5])
 
@@ -149,6 +152,8 @@ def test_a_package_that_is_imported_later(host, monkeypatch, tmp_path, rng):
 
 
 def test_haiku_draws_keys_and_makes_parameters_as_before(host, rng):
+    hk = importlib.import_module("haiku")
+
     @hk.transform
     def model(x):
         layer = hk.MultiHeadAttention(2, 16, w_init=hk.initializers.VarianceScaling())

@@ -1,9 +1,10 @@
 """Attention as programs write it. Each form takes q, k and v as [batch, length, heads, dim]."""
 
+import importlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
 
 BATCH, LENGTH, HEADS, DIM = 2, 24, 4, 16
 # The first two queries of the second row see no key.
@@ -11,6 +12,11 @@ MASK = np.tri(LENGTH, dtype=bool) & (np.arange(LENGTH) >= np.array([0, 2])[:, No
 BIAS = np.random.default_rng(0).standard_normal((HEADS, LENGTH, LENGTH), "float32")
 KEY = jax.random.key(3)
 softmax = jax.nn.softmax
+
+
+def flax(api):
+    """The other forms also run on the oldest and the newest jax, without it."""
+    return importlib.import_module(f"flax.{api}")
 
 
 def scores(q, k):
@@ -55,19 +61,21 @@ def traced_scale(q, k, v):
     return mix(softmax(scores(q, k) * jnp.cos(v[0, 0, 0, 0])), v)
 
 
-def linen_dropout(q, k, v):
-    return linen.dot_product_attention(q, k, v, mask=MASK * 1.0, dropout_rate=0.2, dropout_rng=KEY)
+def flax_linen_dropout(q, k, v):
+    return flax("linen").dot_product_attention(
+        q, k, v, mask=MASK * 1.0, dropout_rate=0.2, dropout_rng=KEY
+    )
 
 
-def linen_float32_softmax(q, k, v):
-    return linen.dot_product_attention(
+def flax_linen_float32_softmax(q, k, v):
+    return flax("linen").dot_product_attention(
         q, k, v, BIAS.astype(q.dtype), MASK, force_fp32_for_softmax=True
     )
 
 
-def nnx_groups_and_dropout(q, k, v):
+def flax_nnx_groups_and_dropout(q, k, v):
     options = {"dropout_rate": 0.2, "dropout_rng": KEY, "broadcast_dropout": False}
-    return nnx.dot_product_attention(q, k[:, :, :2], v[:, :, :2], mask=MASK, **options)
+    return flax("nnx").dot_product_attention(q, k[:, :, :2], v[:, :, :2], mask=MASK, **options)
 
 
 def jax_nn(q, k, v, attend=jax.nn.dot_product_attention):
@@ -101,7 +109,7 @@ def cleared_after_the_softmax(q, k, v):
 def capped_groups(q, k, v):
     """As Gemma 2."""
     s = jnp.einsum("btkgh,bskh->btkgs", q.reshape(BATCH, LENGTH, 2, 2, DIM) * 0.25, k[:, :, :2])
-    s = jnp.tanh(s.reshape(BATCH, LENGTH, HEADS, LENGTH) / 5) * 5
+    s = jnp.tanh(s.reshape(BATCH, LENGTH, HEADS, LENGTH) / jnp.asarray(5)) * 5
     weights = softmax(jnp.where(MASK.swapaxes(1, 2), s, lowest(s)))
     return jnp.einsum("btkgs,bskh->btkgh", weights.reshape(BATCH, LENGTH, 2, 2, -1), v[:, :, :2])
 
@@ -113,20 +121,20 @@ def one_key_head(q, k, v):
     )
 
 
-def head_mask(q, k, v):
+def flax_head_mask(q, k, v):
     """As Transformers' BERT."""
     bias = jax.lax.select(
         MASK[:, :, -1:], jnp.zeros((2, 1, 1, LENGTH)), jnp.full((2, 1, 1, LENGTH), -1e4)
     )
-    weights = linen.attention.dot_product_attention_weights(q, k, bias.astype(q.dtype))
+    weights = flax("linen").attention.dot_product_attention_weights(q, k, bias.astype(q.dtype))
     return mix(jnp.einsum("...hqk,h->...hqk", weights, jnp.array([1, 0, 1, 2])), v)
 
 
-def float32_scores(q, k, v):
+def flax_float32_scores(q, k, v):
     """As Transformers' Llama."""
     k, v = (jnp.repeat(x[:, :, :2], 2, 2) for x in (k, v))
     bias = jnp.where(MASK, 0, jnp.finfo("float32").min)
-    weights = linen.attention.dot_product_attention_weights(q, k, bias, dtype="float32")
+    weights = flax("linen").attention.dot_product_attention_weights(q, k, bias, dtype="float32")
     return mix(weights, v)
 
 
@@ -140,9 +148,17 @@ def decoding(q, k, v):
 
 
 ATTENTION = [
-    *(plain, float32_softmax, heads_first, merged_heads, keys_first, traced_scale, linen_dropout),
-    *(linen_float32_softmax, nnx_groups_and_dropout, jax_nn, by_head_with_dropout),
-    *(cleared_after_the_softmax, capped_groups, one_key_head, head_mask, float32_scores),
+    *(
+        plain,
+        float32_softmax,
+        heads_first,
+        merged_heads,
+        keys_first,
+        traced_scale,
+        flax_linen_dropout,
+    ),
+    *(flax_linen_float32_softmax, flax_nnx_groups_and_dropout, jax_nn, by_head_with_dropout),
+    *(cleared_after_the_softmax, capped_groups, one_key_head, flax_head_mask, flax_float32_scores),
     decoding,
 ]
 

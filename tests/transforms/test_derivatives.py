@@ -75,7 +75,7 @@ def test_a_gradient_does_not_warn(unnamed, rng):
     loss = squares(jax.vmap(lambda x: function_of(OPS[0])(x, *rest)))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        unnamed.jit(jax.grad(jax.checkpoint(loss)), np.stack([x, x]), kernels_only=True)
+        unnamed.jit(jax.grad(jax.checkpoint(loss)), np.stack([x, x]))
 
 
 EACH_OP = {x.op: x for label, x in samples().items() if ", float16" in label and x.differentiable}

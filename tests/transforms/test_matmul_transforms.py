@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 import voltur
+from jax import export
 from support import Kernels, normal
 from voltur._runtime import loader
 from voltur._testing import oracle
@@ -107,7 +108,7 @@ def test_a_gpu_process_may_compute_on_the_cpu(pretend, monkeypatch, host, rng):
 
 
 def test_symbolic_shapes_are_xlas(host, args):
-    shape = jax.export.symbolic_shape("rows, 48")
+    shape = export.symbolic_shape("rows, 48")
     dot = jax.jit(host.op("dot_general", dimension_numbers=NUMBERS))
-    exported = jax.export.export(dot)(jax.ShapeDtypeStruct(shape, "float32"), args[1])
+    exported = export.export(dot)(jax.ShapeDtypeStruct(shape, "float32"), args[1])
     assert_tf32(exported.call(*args), oracle.dot_general(*args, NUMBERS))

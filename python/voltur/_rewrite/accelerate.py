@@ -116,10 +116,8 @@ def _with_our_attention(jaxpr: Any, consts: Sequence[Any], to: Target) -> Sequen
     equations, changed = [[x] for x in jaxpr.eqns], False
     for i, (results, sites) in candidates.items():
         if sites := [x for x in sites if x.result.op in reached and x.scores.op not in reached]:
-            try:
+            with target.leaving_alone():
                 equations[i], changed = _spliced(jaxpr.eqns[i], results, sites, to), True
-            except Exception as cause:  # the program must still run
-                target.leave_alone(cause)
     return (
         _without_unused([x for part in equations for x in part], jaxpr.outvars)
         if changed
@@ -142,8 +140,10 @@ def _nested(param: Any, to: Target) -> Any:
 def _rewrite(program: Any, to: Target) -> Any:
     """Of a jaxpr, closed or not. Gives None if nothing changes."""
     jaxpr = getattr(program, "jaxpr", program)
-    equations = []
-    for x in _with_our_attention(jaxpr, getattr(program, "consts", ()), to):
+    attended, equations = jaxpr.eqns, []
+    with target.leaving_alone():
+        attended = _with_our_attention(jaxpr, getattr(program, "consts", ()), to)
+    for x in attended:
         is_ours = target.attention_shape(str(x.source_info.name_stack)) is not None
         if x.primitive.name in _NESTS and not is_ours:
             params = {name: _nested(param, to) for name, param in x.params.items()}

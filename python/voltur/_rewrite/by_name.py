@@ -47,6 +47,19 @@ def _can_serve(given: dict[str, Any]) -> bool:
     )
 
 
+def _attend(function: Callable[..., Any], given: dict[str, Any], to: Target) -> Any:
+    own = {name: given[name] for name in _OPTIONS if given.get(name) is not None}
+    own["precision"] = stock.program_precision(own.get("precision"))
+    arrays = jax.tree.map(jnp.asarray, [given.get(name) for name in _ARRAYS])
+    (*batch, queries, heads, dim), (*_, keys, _, value_dim) = arrays[0].shape, arrays[2].shape
+    shape = math.prod(batch), heads, queries, keys, dim, value_dim
+    with call.leniently(), target.attention_scope(shape):
+        result = stock.attention(*arrays, **own, implementation=to.name)
+    if to.verify:
+        to.verify("attention", shape, result, function(**given))
+    return result
+
+
 def stand_in(function: Callable[..., Any], to: Target) -> Callable[..., Any]:
     """For `jax.nn.dot_product_attention`, or a function with the same arguments."""
     signature = inspect.signature(function)
@@ -55,26 +68,10 @@ def stand_in(function: Callable[..., Any], to: Target) -> Callable[..., Any]:
     def attention(*args: Any, **options: Any) -> Any:
         given = signature.bind(*args, **options).arguments
         given.pop("implementation", None)  # Keras names "xla" because it knows nothing faster
-        if not (_can_serve(given) and to.takes_attention):
-            return function(*args, **options)
-        own = {name: given[name] for name in _OPTIONS if given.get(name) is not None}
-        own["precision"] = stock.program_precision(own.get("precision"))
-        arrays = jax.tree.map(jnp.asarray, [given.get(name) for name in _ARRAYS])
-        try:
-            (*batch, queries, heads, dim), (*_, keys, _, value_dim) = (
-                arrays[0].shape,
-                arrays[2].shape,
-            )
-            shape = math.prod(batch), heads, queries, keys, dim, value_dim
-            with tracing.paused(), call.leniently(), target.attention_scope(shape):
-                result = stock.attention(*arrays, **own, implementation=to.name)
-        except Exception as cause:
-            result = function(*args, **options)
-            target.leave_alone(cause)
-            return result
-        if to.verify:
-            with tracing.paused():
-                to.verify("attention", shape, result, function(**given))
-        return result
+        with target.leaving_alone():
+            if _can_serve(given) and to.takes_attention:
+                with tracing.paused():
+                    return _attend(function, given, to)
+        return function(*args, **options)
 
     return attention

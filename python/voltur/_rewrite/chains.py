@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from voltur._ops.common.checks import KERNEL_FLOATS
 from voltur._rewrite import graph
-from voltur._rewrite.graph import BROADCAST, CONVERT, DOT, IDENTITIES, RESHAPES, Value
+from voltur._rewrite.graph import BROADCAST, CONVERT, DOT, IDENTITIES, RESHAPES, SOFTMAX, Value
 
 LONGEST = 24
-SOFTMAX = "softmax"
 
 
 class Link(NamedTuple):
@@ -53,6 +52,8 @@ def _summed_axis(total: Value, terms: Value) -> int | None:
 
 def _softmax(value: Value) -> tuple[Value, int] | None:
     """Its logits and its axis. Any shift that is constant along the axis cancels."""
+    if value.name == SOFTMAX:
+        return value.inputs[0], value.params["axis"]
     if value.name != "div" or (powers := _bare(value.inputs[0])).name != "exp":
         return None
     axis = _summed_axis(value.inputs[1], powers)

@@ -11,8 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
 
+from voltur._rewrite import internals
+
 CALLS = frozenset({"jit", "pjit"})
 CONVERT, BROADCAST, DOT = "convert_element_type", "broadcast_in_dim", "dot_general"
+SOFTMAX = "softmax"  # no primitive: `jax.nn.softmax`, where it has a derivative rule of its own
 RESHAPES = frozenset({"reshape", "squeeze", "expand_dims"})
 IDENTITIES = frozenset({"sharding_constraint", "name", "copy", "copy_p", "pvary"})
 ELEMENTWISE = frozenset(
@@ -21,7 +24,7 @@ ELEMENTWISE = frozenset(
 )
 # The primitives that a pattern looks through. Each has one result and no effect.
 KNOWN = ELEMENTWISE | RESHAPES | IDENTITIES
-KNOWN |= {BROADCAST, DOT, "transpose", "iota", "reduce_max", "reduce_sum"}
+KNOWN |= {BROADCAST, DOT, "transpose", "iota", "reduce_max", "reduce_sum", SOFTMAX}
 
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
@@ -71,22 +74,25 @@ def derived(
     return Value(tuple(shape), like.dtype, Op("derived", inputs, compute))
 
 
-def _is_open(closed: Any) -> bool:
-    """Whether a call holds only what a pattern looks through, as `jnp.where` and `einsum` do."""
-    return not closed.consts and all(
-        _is_open(x.params["jaxpr"]) if x.primitive.name in CALLS else x.primitive.name in KNOWN
-        for x in closed.jaxpr.eqns
-    )
+def softmax(logits: Value, axis: int) -> Value:
+    compute = functools.partial(jax.nn.softmax, axis=axis)
+    return Value(logits.shape, logits.dtype, Op(SOFTMAX, [logits], compute, {"axis": axis}))
 
 
 def is_known(primitive: Any, params: Mapping[str, Any]) -> bool:
-    return _is_open(params["jaxpr"]) if primitive.name in CALLS else primitive.name in KNOWN
+    """A call is, if it holds only what is known, as `jnp.where` and `einsum` do."""
+    if primitive.name not in CALLS:
+        return primitive.name in KNOWN or internals.softmax_axis(primitive, params) is not None
+    closed = params["jaxpr"]
+    return not closed.consts and all(is_known(x.primitive, x.params) for x in closed.jaxpr.eqns)
 
 
 def applied(
     primitive: Any, params: Mapping[str, Any], inputs: Sequence[Value], types: Sequence[Any]
 ) -> tuple[list[Value], list[Value]]:
     """The results of a known primitive, and the matmuls that it holds."""
+    if (axis := internals.softmax_axis(primitive, params)) is not None:
+        return [softmax(inputs[0], axis)], []
     if primitive.name not in CALLS:
         op = Op(primitive.name, inputs, functools.partial(primitive.bind, **params), params)
         results = [Value(kind.shape, kind.dtype, op) for kind in types]
@@ -137,9 +143,10 @@ def number(value: Value, depth: int = 8) -> float | None:
                 return None
         with np.errstate(all="ignore"):
             return float(np.asarray(_ON_NUMBERS[value.name](*numbers)).astype(value.dtype))
-    if value.size != 1 or value.handle is None or isinstance(value.handle, Var | jax.core.Tracer):
+    known = internals.constant(value.handle) if value.size == 1 else None
+    if known is None or isinstance(known, Var) or jnp.iscomplexobj(known):
         return None
-    return None if jnp.iscomplexobj(value.handle) else float(np.asarray(value.handle).item())
+    return float(np.asarray(known).item())
 
 
 def without_units(shape: Sequence[int]) -> list[int]:

@@ -1,13 +1,15 @@
 """All that the rewrites need of JAX beyond its public interfaces.
 
-Each function raises one of `UNRECOGNISED` if this JAX lacks what it uses.
+Those that set something up raise one of `UNRECOGNISED` if this JAX lacks what they use.
 """
 
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
+import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -86,6 +88,34 @@ def staging_test() -> Callable[[], bool]:
     core, staging = _module("core"), _module("interpreters.partial_eval").DynamicJaxprTrace
     context, stack = core.trace_ctx, core.unsafe_get_trace_stack
     return lambda: any(isinstance(trace, staging) for trace in stack(context.trace))
+
+
+def constant(x: Any) -> Any:
+    """The array behind a tracer, or None if it is not known at trace time."""
+    while isinstance(x, jax.core.Tracer):
+        x = x.get_const() if hasattr(type(x), "get_const") else None
+    return x
+
+
+def is_softmax(rule: Any) -> bool:
+    """Of a `custom_jvp`. That one takes the logits, the axis and `where`."""
+    return getattr(rule.fun, "__name__", "") == "_softmax" and rule.fun.__module__.startswith(
+        "jax."
+    )
+
+
+def softmax_axis(primitive: Primitive, params: Mapping[str, Any]) -> int | None:
+    """If this is a call of that `custom_jvp`, over one axis."""
+    if primitive.name != "custom_jvp_call" or "call_jaxpr" not in params:
+        return None
+    jaxpr = params["call_jaxpr"].jaxpr
+    source = getattr(jaxpr.debug_info, "func_src_info", None) or ""
+    if not source.startswith(f"_softmax at {Path(jax.__file__).parent}") or len(jaxpr.invars) != 1:
+        return None
+    axes = [
+        axis for x in jaxpr.eqns if x.primitive.name == "reduce_sum" for axis in x.params["axes"]
+    ]
+    return axes[0] if len(axes) == 1 and "select_n" not in str(jaxpr) else None
 
 
 def watching_programs(watch: Callable[[Any], None]) -> list[Change]:

@@ -11,8 +11,8 @@ from voltur import _plan
 from voltur._ops.matmul.problem import free_axes
 from voltur._rewrite import chains, graph
 from voltur._rewrite.axes import Layout, Letters, NoMatch
-from voltur._rewrite.chains import SOFTMAX, Link
-from voltur._rewrite.graph import BROADCAST, CONVERT, DOT, RESHAPES, Value
+from voltur._rewrite.chains import Link
+from voltur._rewrite.graph import BROADCAST, CONVERT, DOT, RESHAPES, SOFTMAX, Value
 from voltur._rewrite.recipe import Recipe, Step
 from voltur._runtime import precisions
 

@@ -1,10 +1,11 @@
 """What a rewrite sends a program's matmuls and attention to, and how it marks each site."""
 
+import contextlib
 import functools
 import re
 import sysconfig
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -104,5 +105,11 @@ def conformed(results: Sequence[Any], types: Sequence[Any]) -> list[Any]:
     return results
 
 
-def leave_alone(cause: Exception) -> None:
-    warn_once(f"an attention stays the program's own: {str(cause).splitlines()[0]}")
+@contextlib.contextmanager
+def leaving_alone() -> Iterator[None]:
+    """Whatever goes wrong in a rewrite, the program must still run."""
+    try:
+        yield
+    except Exception as cause:
+        reason = str(cause).partition("\n")[0] or repr(cause)
+        warn_once(f"an attention may stay the program's own: {reason}")

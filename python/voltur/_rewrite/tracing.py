@@ -54,16 +54,16 @@ class _Watcher:
         values, matmuls = graph.applied(primitive, params, list(map(self.value, args)), types)
         sites = list(filter(None, map(matching.find, matmuls)))
         if matmuls and self.target.takes_attention and sites:
-            try:
-                with paused():
-                    return self.replaced(sites, values, results)
-            except Exception as cause:  # the program must still run
-                target.leave_alone(cause)
+            with paused():
+                return self.replaced(sites, values, results)
         for x, value in zip(results, values, strict=True):
-            if value.op is not None and isinstance(x, jax.core.Tracer) and id(x) not in self.ops:
-                self.ops[id(x)] = value.op
-                weakref.finalize(x, self.ops.pop, id(x)).atexit = False
+            self.remember(x, value)
         return results
+
+    def remember(self, x: Any, value: Value) -> None:
+        if value.op is not None and isinstance(x, jax.core.Tracer) and id(x) not in self.ops:
+            self.ops[id(x)] = value.op
+            weakref.finalize(x, self.ops.pop, id(x)).atexit = False
 
     def replaced(
         self, sites: Sequence[matching.Site], values: Sequence[Value], own: Sequence[Any]
@@ -82,16 +82,33 @@ def changes(to: Target) -> list[Change]:
     watcher, is_staging = _Watcher(to), internals.staging_test()
     names = graph.KNOWN | graph.CALLS
 
-    def watched(primitive: Primitive, /, *args: Any, **params: Any) -> Any:
-        if primitive.name not in names or _state.is_paused or not is_staging():
-            return bind(primitive, *args, **params)
-        # JAX's checker would take the tracers that the watcher holds for leaks.
-        if not graph.is_known(primitive, params) or jax.config.jax_check_tracer_leaks:
-            return bind(primitive, *args, **params)
-        with paused():  # a transform's rule binds the same op again
-            results = bind(primitive, *args, **params)
-        if primitive.multiple_results:
-            return watcher.after(primitive, args, params, results)
-        return watcher.after(primitive, args, params, [results])[0]
+    call: Callable[..., Any] = original(jax.custom_jvp, "__call__")
 
-    return [(Primitive, "bind", watched)]
+    def is_watching() -> bool:
+        # JAX's checker would take the tracers that the watcher holds for leaks.
+        return not _state.is_paused and is_staging() and not jax.config.jax_check_tracer_leaks
+
+    def called(rule: Any, /, *args: Any, **options: Any) -> Any:
+        if not (internals.is_softmax(rule) and len(args) > 2 and is_watching()):
+            return call(rule, *args, **options)
+        with paused():
+            result = call(rule, *args, **options)
+        if isinstance(args[1], int) and args[2] is None:
+            watcher.remember(result, graph.softmax(watcher.value(args[0]), args[1] % result.ndim))
+        return result
+
+    def watched(primitive: Primitive, /, *args: Any, **params: Any) -> Any:
+        if not (primitive.name in names and is_watching()):
+            return bind(primitive, *args, **params)
+        # A transform's rule binds the same op again. Under a jit that we do not look through, it
+        # binds ops that the watcher has already seen.
+        with paused():
+            results = bind(primitive, *args, **params)
+        with target.leaving_alone():
+            if graph.is_known(primitive, params):
+                many = primitive.multiple_results
+                found = watcher.after(primitive, args, params, results if many else [results])
+                return found if many else found[0]
+        return results
+
+    return [(Primitive, "bind", watched), (jax.custom_jvp, "__call__", called)]
