@@ -48,14 +48,14 @@ def attention_fn(
     if any(x is not None for x in own):
         reason = "the kernels store no weights to sow, and take no custom einsum"
         _dispatch.decline("attention_fn", implementation, reason, "Flax")
-        return _linen.dot_product_attention(
+        stock: Callable[..., jax.Array] = _linen.dot_product_attention
+        return stock(
             *(query, key, value, bias, mask, broadcast_dropout, dropout_rng, dropout_rate),
             *(deterministic, dtype, precision, module, force_fp32_for_softmax, *own[1:]),
         )
+    query, key, value = _linen.dtypes.promote_dtype(query, key, value, dtype=dtype)
     output = _stock.flax_attention(
-        *_linen.dtypes.promote_dtype(query, key, value, dtype=dtype),
-        bias=bias,
-        mask=mask,
+        *(query, key, value, bias, mask),
         broadcast_dropout=broadcast_dropout,
         dropout_rng=dropout_rng,
         dropout_rate=0.0 if deterministic else dropout_rate,

@@ -126,16 +126,15 @@ def attention_fn(
     if module is not None:
         reason = "the kernels store no weights to sow"
         _dispatch.decline("attention_fn", implementation, reason, "Flax")
-        weighted: jax.Array = _nnx.dot_product_attention(
+        stock: Callable[..., jax.Array] = _nnx.dot_product_attention
+        return stock(
             *(query, key, value, bias, mask, broadcast_dropout, dropout_rng, dropout_rate),
             *(deterministic, dtype, precision, module, promote_dtype),
             **({"is_causal": True} if is_causal else {}),  # which older versions lack
         )
-        return weighted
+    query, key, value = promote_dtype((query, key, value), dtype=dtype)
     return _stock.flax_attention(
-        *promote_dtype((query, key, value), dtype=dtype),
-        bias=bias,
-        mask=mask,
+        *(query, key, value, bias, mask),
         broadcast_dropout=broadcast_dropout,
         dropout_rng=dropout_rng,
         dropout_rate=0.0 if deterministic else dropout_rate,

@@ -29,13 +29,13 @@ def test_examples_run_on_the_kernels(host, monkeypatch, page):
 
 
 def test_signatures_are_the_functions_own():
-    text = "".join(blocks(ROOT / "docs/api.md", "python signature"))
+    text = "".join(x for page in PAGES for x in blocks(page, "python signature"))
     found = re.findall(r"voltur\.(\w+)(\(.*?\))$", text, re.M | re.S)
-    assert len(found) == 11
+    assert len(found) == 14
     for name, parameters in found:
         actual = inspect.signature(getattr(voltur, name))
         bare = [p.replace(annotation=p.empty) for p in actual.parameters.values()]
-        bare = [p for p in bare if p.name != "implementation"]
+        bare = [p for p in bare if p.name != "implementation" or "implementation" in parameters]
         assert ast.dump(ast.parse(f"def f{parameters}: ...")) == ast.dump(
             ast.parse(f"def f{inspect.Signature(bare)}: ...")
         ), name

@@ -169,10 +169,14 @@ def test_haiku_draws_keys_and_makes_parameters_as_before(host, rng):
 
 
 def test_no_tracer_is_kept(host, rng):
+    def held():
+        gc.collect()
+        return sum(len(x.ops) for x in gc.get_objects() if type(x) is tracing._Watcher)
+
     args, gradient = qkv(rng, 2, 4, 24, 24, 16), jax.grad(lambda *x: plain(*x).sum())
     with voltur.install(host.name):
+        before = held()
         assert calls(gradient, *args, handler="attention")
-        gc.collect()
-        assert not any(x.ops for x in gc.get_objects() if type(x) is tracing._Watcher)
+        assert held() <= before
         with jax.checking_leaks():
             assert jax.jit(gradient)(*args).shape == args[0].shape

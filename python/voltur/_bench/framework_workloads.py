@@ -50,9 +50,9 @@ def causal(
     # The first head draws the same bits for dropout on its own.
     first = np.s_[:1, :, :1]
     sample = {name: x[:1] if x.ndim else x for name, x in arrays.items()}
+    q, k, v = (x[first] for x in args)
     error = error_of(
-        *("dot_product_attention", lambda y: y[first], backward, *(x[first] for x in args)),
-        **sample | options,
+        "dot_product_attention", lambda y: y[first], backward, q, k, v, **sample | options
     )
     operations = 2 * args[0].size * length / (8 if form == "8 segments" else 1)
     ours = partial(_attend, **options)
@@ -79,7 +79,12 @@ def float32_bias(length: int) -> Problem:
 def decoding(batch: int, dtype: str = "float16", keys: int = 4096) -> Problem:
     """The mask comes at run time, as a cache's does, and hides nothing."""
     q = normal(0, batch, 1, 32, 128, dtype=dtype)
-    args = q, *normal(1, 2, batch, keys, 8, 128, dtype=dtype), None, jnp.ones((1, 1, 1, keys), bool)
+    args: tuple[PyTree, ...] = (
+        q,
+        *normal(1, 2, batch, keys, 8, 128, dtype=dtype),
+        None,
+        jnp.ones((1, 1, 1, keys), bool),
+    )
     sample = (x[-1:] for x in args[:3])
     error = error_of("dot_product_attention", lambda y: y[-1:], False, *sample)
     return Problem(attend, args, {"XLA": [(jax.nn.dot_product_attention, args)]}, 0, error)

@@ -5,12 +5,11 @@ from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import voltur
 from voltur._bench.problem import LEGACY, Problem
 from voltur._testing import oracle
-from voltur._testing.tape import PyTree
+from voltur._testing.tape import PyTree, wide
 from voltur._testing.transformer import Transformer
 
 PROGRAMS = {
@@ -52,7 +51,7 @@ def program(model: Transformer, dtype: str) -> Problem:
         return model.program(partial(model.forward, attend=attend))(*args)
 
     def last(result: PyTree) -> PyTree:
-        return oracle.wide(np.asarray(jax.tree.leaves(result)[-1]))
+        return wide(jax.tree.leaves(result)[-1])
 
     exact = _in_float32(model.program(model.forward))
     expected = cache(lambda: last(jax.jit(exact)(*args)))

@@ -11,6 +11,7 @@ from voltur._bench import timing
 from voltur._runtime import dispatch, terminal
 from voltur._runtime.loader import Library
 from voltur._testing import oracle
+from voltur._testing.tape import wide
 from voltur._testing.transformer import Transformer
 
 TOLERANCE = 3e-3
@@ -31,7 +32,7 @@ def _transformer(libraries: Sequence[Library]) -> bool:
     print(f"A float32 transformer with attention by hand, {model.batch} x {model.length} tokens")
     args = model.arguments("float32")
     with jax.default_matmul_precision("highest"):
-        expected = oracle.wide(jax.jit(model.forward)(*args))
+        expected = wide(jax.jit(model.forward)(*args))
     lines, failed = [], False
     for name in ["xla", *(library.name for library in libraries)]:
         lowered = jax.jit(voltur.accelerate(model.forward, implementation=name)).lower(*args)

@@ -188,8 +188,8 @@ def accelerate(
 
         closed = jax.make_jaxpr(arrays)()
         results = iter(jaxpr_as_fun(_rewrite(closed, to) or closed)())
-        result: Result = structures[0].unflatten(
-            next(results) if isinstance(x, jax.Array) else x for x in leaves
+        result: Result = jax.tree.unflatten(
+            structures[0], [next(results) if isinstance(x, jax.Array) else x for x in leaves]
         )
         return result
 

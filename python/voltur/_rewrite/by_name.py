@@ -67,9 +67,14 @@ def stand_in(function: Callable[..., Any], to: Target) -> Callable[..., Any]:
     @functools.wraps(function)
     def attention(*args: Any, **options: Any) -> Any:
         given = signature.bind(*args, **options).arguments
-        given.pop("implementation", None)  # Keras names "xla" because it knows nothing faster
+        # Keras names "xla" because it knows nothing faster. cuDNN is faster where it runs.
+        wants_cudnn = given.pop("implementation", None) == "cudnn"
         with target.leaving_alone():
-            if _can_serve(given) and to.takes_attention:
+            if (
+                _can_serve(given)
+                and to.takes_attention
+                and not (wants_cudnn and to.matmuls is None)
+            ):
                 with tracing.paused():
                     return _attend(function, given, to)
         return function(*args, **options)

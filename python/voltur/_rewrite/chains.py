@@ -11,11 +11,11 @@ LONGEST = 24
 
 
 class Link(NamedTuple):
-    """An op of the chain. The scores are its input at `index`; in a softmax, that is its axis."""
+    """An op of the chain. The scores are its input at `place`; in a softmax, that is its axis."""
 
     name: str
     result: Value
-    index: int = 0
+    place: int
 
 
 def _bare(value: Value) -> Value:

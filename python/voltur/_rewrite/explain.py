@@ -66,13 +66,13 @@ class Explanation:
         )
 
     def _place(self, equation: Any, problem: Problem) -> tuple[str, str]:
-        types = [x.aval for x in (*equation.invars, *equation.outvars)]
-        dtypes = {x.dtype.name for x in types[:2]}
+        lhs, rhs, result = (x.aval for x in (*equation.invars, *equation.outvars))
+        dtypes = {lhs.dtype.name, rhs.dtype.name}
         if dtypes == {"float16"} or (_plan.has_bfloat16(self._sm) and dtypes == {"bfloat16"}):
             return "tensor cores, by XLA", ""
-        if not lowering.suits(*types, None):
-            return "CUDA cores", f"it is {types[2].dtype}; use float32 or a 16-bit float"
-        if not lowering.suits(*types, equation.params["precision"]):
+        if not lowering.suits(lhs, rhs, result, None):
+            return "CUDA cores", f"it is {result.dtype}; use float32 or a 16-bit float"
+        if not lowering.suits(lhs, rhs, result, equation.params["precision"]):
             return "CUDA cores", "its precision asks for more than TF32; use the default"
         if _plan.has_bfloat16(self._sm):
             return "tensor cores, by XLA", ""
@@ -100,8 +100,7 @@ class Explanation:
                     row = Row(here, kind, tuple(problem.sizes), *self._place(equation, problem))
                     yield row, 2 * math.prod(problem.sizes)
             elif (shape := target.attention_shape(within)) and equation.params.get("name") in _OPS:
-                if _computes(inner[0]):
-                    yield _attention(here, shape, equation, within)
+                yield from _attention(here, shape, equation)
             elif name == "cond":  # the costlier branch
                 branches = (list(self._rows(x, within, here)) for x in inner)
                 yield from max(branches, key=lambda rows: sum(n for _, n in rows))
@@ -126,30 +125,28 @@ def _jaxprs(equation: Any) -> Iterator[Any]:
                 yield getattr(x, "jaxpr", x)
 
 
-def _computes(jaxpr: Any) -> bool:
-    """JAX may split the work on a mask off into a call of the same name."""
-    return any(
-        x.primitive.name in ("dot_general", "ffi_call") or any(map(_computes, _jaxprs(x)))
-        for x in jaxpr.eqns
-    )
+def _names(equation: Any) -> Iterator[str]:
+    """Of the primitives and the handlers in it."""
+    yield equation.params.get("target_name", equation.primitive.name)
+    for jaxpr in _jaxprs(equation):
+        for inner in jaxpr.eqns:
+            yield from _names(inner)
 
 
-def _attention(line: str, shape: tuple[int, ...], equation: Any, scopes: str) -> tuple[Row, int]:
+def _attention(line: str, shape: tuple[int, ...], call: Any) -> Iterator[tuple[Row, int]]:
+    """A call is the forward pass, the backward pass, or work on a mask that JAX has split off."""
     batch, heads, queries, keys, key_dim, value_dim = shape
-    # vmap adds axes to the arrays, but not to the name.
-    rank_of_op, arrays = 4, [x.aval for x in (*equation.invars, *equation.outvars)]
-    mapped = max(
-        (
-            math.prod(x.shape[:-rank_of_op])
-            for x in arrays
-            if x.shape[-1:] == (value_dim,) and x.size % (heads * queries * value_dim) == 0
-        ),
-        default=1,
-    )
-    is_backward = "transpose(" in scopes and "rematted_computation" not in scopes
+    names = set(_names(call))
+    handlers = " ".join(name for name in names if name.startswith("voltur_sm"))
+    if not handlers and "dot_general" not in names:
+        return
+    is_backward = "prepare_queries" in handlers if handlers else "exp" not in names
+    for x in (*call.invars, *call.outvars):  # vmap adds to the batch of the arrays alone
+        if sorted(x.aval.shape[-3:]) == sorted((heads, queries, value_dim)):
+            batch = max(batch, math.prod(x.aval.shape[:-3]))
     kind = "attention's gradient" if is_backward else "attention"
-    flops = 2 * mapped * batch * heads * queries * keys * (key_dim + value_dim) * (1 + is_backward)
-    return Row(line, kind, (mapped * batch, *shape[1:]), "tensor cores, our kernels"), flops
+    flops = 2 * batch * heads * queries * keys * (key_dim + value_dim) * (1 + is_backward)
+    yield Row(line, kind, (batch, *shape[1:]), "tensor cores, our kernels"), flops
 
 
 @dataclass(frozen=True)
@@ -189,7 +186,7 @@ def explain(
 
     def arrays(*given: jax.Array) -> list[jax.Array]:
         own = dict(zip(traced, given, strict=True))
-        args, kwargs = structure.unflatten(own.get(i, x) for i, x in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(structure, [own.get(i, x) for i, x in enumerate(leaves)])
         return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.Array)]
 
     with install.installed(_OnPaper("xla"), products=False):

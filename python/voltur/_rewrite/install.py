@@ -40,7 +40,7 @@ def installed(to: Target, products: bool = True, attention: bool = True) -> Inst
         )
     # JAX's caches of traced and compiled functions know nothing of these changes.
     installation._afterwards.append(jax.clear_caches)
-    jax.clear_caches()  # type: ignore[no-untyped-call]
+    jax.clear_caches()
     return installation
 
 

@@ -110,7 +110,9 @@ def softmax_axis(primitive: Primitive, params: Mapping[str, Any]) -> int | None:
         return None
     jaxpr = params["call_jaxpr"].jaxpr
     source = getattr(jaxpr.debug_info, "func_src_info", None) or ""
-    if not source.startswith(f"_softmax at {Path(jax.__file__).parent}") or len(jaxpr.invars) != 1:
+    if not source.startswith(f"_softmax at {Path(jax.__file__).parent}") or any(
+        x.aval.shape for x in jaxpr.invars[1:]
+    ):
         return None
     axes = [
         axis for x in jaxpr.eqns if x.primitive.name == "reduce_sum" for axis in x.params["axes"]

@@ -85,10 +85,10 @@ def _as_mask(value: Value) -> tuple[Value, float] | None:
     if found is None:
         return None
     mask = found[0]
-    if value.name == BROADCAST:
+    if value.op is not None and value.name == BROADCAST:
         mask = Value(
             value.shape, mask.dtype, graph.Op(BROADCAST, [mask], value.op.compute, value.params)
-        )  # type: ignore[union-attr]
+        )
     return mask, factor * found[1]
 
 

@@ -18,11 +18,11 @@ def changes(to: Target) -> list[Change]:
     stock = internals.rule_of(original(internals.lowering(DOT, to.platform), "value"), DOT)
 
     def rule(context: Any, *args: Any, **params: Any) -> Any:
-        choice, (result,) = to.matmuls, context.avals_out
+        choice, (left, right), (result,) = to.matmuls, context.avals_in, context.avals_out
         is_ours = (
             choice is not None
-            and lowering.suits(*context.avals_in, result, params["precision"])
-            and lowering.gains(choice, *context.avals_in, result, params["dimension_numbers"])
+            and lowering.suits(left, right, result, params["precision"])
+            and lowering.gains(choice, left, right, result, params["dimension_numbers"])
             and not internals.is_for_export(context)
         )
         if choice is None or not is_ours:

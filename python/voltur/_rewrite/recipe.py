@@ -66,7 +66,8 @@ class Recipe(NamedTuple):
         return cls(
             *(sizes, tuple(layouts), tuple(steps), tuple((x,) for x in shared if x not in heads)),
             *(tuple(heads), group, tuple(queries), in_order),
-            *(tuple(x for x in side if x not in scores) for side in (key, value)),
+            tuple(x for x in key if x not in scores),
+            tuple(x for x in value if x not in scores),
             "seq" if is_seq or not heads else "heads",
         )
 

@@ -40,8 +40,8 @@ class Verification:
             jax.debug.callback(functools.partial(self._record, site), error)
 
     def report(self) -> str:
-        jax.effects_barrier()  # type: ignore[no-untyped-call]
-        jax.block_until_ready([x for x in jax.live_arrays() if not x.is_deleted()])  # type: ignore[no-untyped-call]
+        jax.effects_barrier()
+        jax.block_until_ready([x for x in jax.live_arrays() if not x.is_deleted()])
         if not self._errors:
             return "No site was replaced, so there was nothing to verify."
         ranked = sorted(self._errors.items(), key=lambda item: -item[1][1])

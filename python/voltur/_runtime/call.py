@@ -17,7 +17,7 @@ from jax.interpreters.ad import zeros_like_aval
 
 from voltur import _plan
 from voltur._runtime import batching, derivatives, dispatch, sharding
-from voltur._runtime.batching import Arrays, Function
+from voltur._runtime.batching import Arrays, Function, present
 from voltur._runtime.loader import Library
 from voltur._runtime.op import ForwardOp, Gradients, Op, Results
 from voltur._runtime.sharding import Axes
@@ -219,19 +219,20 @@ def _jvp(route: _Route, primals: tuple[Arrays], tangents: tuple[Arrays]) -> tupl
         return [zeros_like_aval(kind) for kind in types]
 
     def apply(fixed: Sequence[jax.Array], own: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        operands, _ = saved.unflatten(fixed)
+        operands, _ = jax.tree.unflatten(saved, fixed)
         pair = derivatives.partial_jvp(route.for_tangents(reference), operands, indices, own)
-        return list(map(sharding.sharded_as, jax.tree.leaves(pair[1]), types))
+        return [*map(present, map(sharding.sharded_as, jax.tree.leaves(pair[1]), types))]
 
     def transpose(fixed: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Arrays:
+        operands, residuals = jax.tree.unflatten(saved, fixed)
         gradients = route.backward(
-            *saved.unflatten(fixed), structure.unflatten(cotangents), indices
+            operands, residuals, jax.tree.unflatten(structure, cotangents), indices
         )
         return tuple(gradients[i] for i in indices)
 
     own = [tangents[0][i] for i in indices]
     leaves = derivatives.Linear(apply, transpose, zeros)(fixed, own) if own else zeros()
-    return results, structure.unflatten(leaves)
+    return results, jax.tree.unflatten(structure, leaves)
 
 
 _differentiable.defjvp(_jvp, symbolic_zeros=True)

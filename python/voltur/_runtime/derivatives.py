@@ -120,10 +120,10 @@ def with_tangents_of(reference: Function, kernel: Function, arrays: Arrays) -> A
     results, found = jax.tree.flatten(kernel(jax.tree.map(_frozen_p.bind, arrays)))
 
     def source(operands: _Leaves) -> _Leaves:
-        return jax.tree.leaves(reference(given.unflatten(operands)))
+        return jax.tree.leaves(reference(jax.tree.unflatten(given, operands)))
 
     joined = _joined_p.bind(*results, *operands, source=source, count=len(results))
-    return tuple(found.unflatten(joined))
+    return tuple(jax.tree.unflatten(found, joined))
 
 
 def _batch_joined(

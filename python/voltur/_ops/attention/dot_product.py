@@ -125,7 +125,7 @@ def _segments(value: object, scores: tuple[int, ...]) -> tuple[jax.Array, jax.Ar
                 f"segment_ids has shape {ids.shape}; expected {(*batch, length)}. If the queries "
                 "and the keys differ in length, pass a tuple of two arrays"
             )
-        return jnp.array(ids, jnp.int32, copy=None, ndmin=len(batch) + 1)
+        return jnp.array(ids, jnp.int32, copy=False, ndmin=len(batch) + 1)
 
     first, second = cast(tuple[object, object], value) if is_pair else (value, value)
     return checked(first, queries)[..., None, :, None], checked(second, keys)[..., None, None, :]

@@ -13,7 +13,7 @@ from voltur import _plan
 from voltur._ops.attention import dropout
 from voltur._ops.attention.operands import Operands, Settings
 from voltur._ops.common import checks
-from voltur._runtime.batching import Maybe
+from voltur._runtime.batching import Maybe, present
 
 
 class Matmuls(NamedTuple):
@@ -62,13 +62,13 @@ def visible(op: Settings, x: Operands, first_row: jax.Array | int = 0) -> Maybe:
     if x.key_lengths is not None:
         conditions.append(columns < x.key_lengths)
     if x.query_segments is not None:
-        conditions.append(x.query_segments == x.key_segments)
+        conditions.append(x.query_segments == present(x.key_segments))
     if min(op.before, op.after) < _plan.MAX_AXIS:
         ahead = columns - (rows + _offset(x))
         conditions.append((ahead >= -op.before) & (ahead <= op.after))
     if not conditions:
         return None
-    return jnp.array(functools.reduce(operator.and_, conditions), copy=None, ndmin=4)
+    return jnp.array(functools.reduce(operator.and_, conditions), copy=False, ndmin=4)
 
 
 def _within(x: jax.Array, lengths: jax.Array | int | None) -> jax.Array:

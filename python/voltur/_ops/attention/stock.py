@@ -34,7 +34,7 @@ def attention(
 ) -> Any:
     """As `dot_product_attention`, without sinks, segments, an offset or a residual."""
     length, head = (-2, -3) if options.get("layout") == "heads" else (-3, -2)
-    by_position = {
+    by_position: dict[str, Any] = {
         "is_causal": is_causal,
         "key_value_seq_lengths": key_value_seq_lengths,
         "local_window_size": local_window_size,
@@ -45,7 +45,7 @@ def attention(
         return dot_product_attention(query, key, value, bias, mask, **by_position, **options)
 
     rows, columns = jnp.arange(query.shape[length])[:, None], jnp.arange(key.shape[length])
-    shown = jnp.array(True if mask is None else mask, copy=None, ndmin=query.ndim)
+    shown = jnp.array(True if mask is None else mask, copy=False, ndmin=query.ndim)
     if is_causal or local_window_size is not None:
         before, after = band(is_causal, local_window_size)
         shown &= (columns - rows >= -before) & (columns - rows <= after)

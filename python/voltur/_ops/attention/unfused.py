@@ -41,7 +41,7 @@ def attend(op: Settings, library: Library, x: Operands) -> tuple[jax.Array, jax.
     queries, query_axis = op.sizes(x.query)[1], LAYOUTS[op.layout][2]
     count, rest = divmod(queries, PART_QUERIES)
 
-    @functools.partial(jax.checkpoint, static_argnums=2)  # type: ignore[attr-defined]
+    @functools.partial(jax.checkpoint, static_argnums=2)
     def part(x: Operands, first: jax.Array | int, size: int) -> tuple[jax.Array, jax.Array]:
         sliced = {
             name: jax.lax.dynamic_slice_in_dim(y, first, size, query_axis if name == "query" else 2)

@@ -22,9 +22,10 @@ dot_general_p = Primitive("voltur_dot_general")
 
 def as_ours(equation: Any, choose: Callable[[], Choice | None]) -> Any:
     """Any other equation stays as it is. `choose` runs only for a matmul that suits us."""
-    suits = equation.primitive is STOCK and lowering.suits(
-        *(x.aval for x in (*equation.invars, *equation.outvars)), equation.params["precision"]
-    )
+    if equation.primitive is not STOCK:
+        return equation
+    lhs, rhs, result = (x.aval for x in (*equation.invars, *equation.outvars))
+    suits = lowering.suits(lhs, rhs, result, equation.params["precision"])
     choice = choose() if suits else None
     if choice is None:
         return equation
