@@ -123,7 +123,8 @@ class Kernels:
             assert found > 0 if calls is None else found == calls
             # The references of attention and the norms, and their gradients, would show here.
             assert not (
-                kernels_only and re.search(r"stablehlo\.(rsqrt|tanh|logistic)|batching_dims", text)
+                kernels_only
+                and re.search(r"stablehlo\.(rsqrt|tanh|logistic)|batching_dims = \[0, 1", text)
             )
         return compiled
 

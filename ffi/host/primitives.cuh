@@ -90,6 +90,13 @@ inline void global_store_if(bool wanted, void* address, const Chunk& chunk) {
   if (wanted) global_store(address, chunk);
 }
 
+inline void global_store_pair(float* address, float low, float high) {
+  struct alignas(8) Pair {
+    float low, high;
+  };
+  global_store(address, Pair{low, high});
+}
+
 inline void prefetch_line(const void* address) { host::global_bytes(address, 1, false); }
 
 template <class T>

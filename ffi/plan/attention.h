@@ -68,8 +68,8 @@ inline AttentionTiles choose_tiles(Architecture architecture, Pass pass,
                                    const AttentionProblem& problem, int head_dim) {
   const AttentionTable table = card_tiles(architecture).attention;
   const bool rescaled = is_rescaled(architecture, problem);
-  const AttentionTiles general =
-      table.tiles(table.find(pass, head_dim, kGeneral), rescaled).trimmed(head_dim);
+  AttentionTiles general = table.tiles(table.find(pass, head_dim, kGeneral), rescaled);
+  if (trims(architecture)) general = general.trimmed(head_dim);
   const int fast = table.find(pass, head_dim, problem.has_bias ? kAligned : kNone);
   if (fast < 0 || problem.needs_general_path) return general;
   const AttentionTiles tiles = table.tiles(fast, rescaled);

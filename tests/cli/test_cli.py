@@ -130,7 +130,7 @@ def test_float32_is_held_against_legacy_xla_and_float16(host, monkeypatch, make,
             for form in ("mask", "additive mask", "soft cap", "dropout", "8 segments")
         ),
         lambda: framework_workloads.float32_bias(12),
-        lambda: framework_workloads.decoding(1, keys=256),
+        lambda: framework_workloads.decoding(1, "bfloat16", keys=256),
     ],
 )
 def test_the_forms_of_frameworks_are_right_and_have_a_peer(host, monkeypatch, make):
@@ -138,7 +138,7 @@ def test_the_forms_of_frameworks_are_right_and_have_a_peer(host, monkeypatch, ma
     ceilings = {"copy_bytes_per_second": 1, "matrix_flops": 1}
     ours = bench._measure(make(), [host.name], ceilings)["voltur"][host.name]
     assert len(ours["speedup"]) == 1
-    assert 0 < ours["error"] < 1e-3
+    assert 0 < ours["error"] < oracle.TOLERANCE[make().args[0].dtype.name]
 
 
 def test_the_survey_of_matmuls_runs_only_by_name():

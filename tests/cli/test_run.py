@@ -18,12 +18,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 assert (jax.config.jax_default_prng_impl, jax.device_count("cpu")) == ("rbg", 2)
 
 def loss(w, x):
-    q = (x @ w).reshape(2, -1, 4, 64) / 16
+    q = (x @ w).reshape(32, -1, 12, 64) / 28
     weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, q) / 8)
     return jnp.square(jnp.einsum("bhqk,bkhd->bqhd", weights, q)).sum()
 
 with jax.default_device(jax.devices("cpu")[0]):
-    w, x = (jax.random.normal(jax.random.key(0), s) for s in [(256, 256), (2, 512, 256)])
+    w, x = (jax.random.normal(jax.random.key(0), s) for s in [(768, 768), (32, 32, 768)])
 x = jax.device_put(x, NamedSharding(Mesh(jax.devices("cpu"), "data"), P("data")))
 print(jax.jit(jax.value_and_grad(loss))(w, x)[0])
 """
@@ -69,8 +69,9 @@ def test_a_sharded_program_is_explained_and_verified(tmp_path):
     )
     assert ours.returncode == 0, ours.stderr
     assert float(ours.stdout) == pytest.approx(float(theirs.stdout), rel=1e-3)
+    assert "Warning" not in ours.stderr
     assert "100.0% of" in ours.stderr
-    assert re.search(r"train.py:12 +\| attention's gradient +\| 2x4x512x512x64x64", ours.stderr)
+    assert re.search(r"train.py:12 +\| attention's gradient +\| 32x12x32x32x64x64", ours.stderr)
     for line, kind in ((10, "matmul"), (12, "attention")):
         errors = re.findall(rf"train.py:{line} +\| {kind} .* (\d\.\de-\d+) ", ours.stderr)
         assert errors, ours.stderr

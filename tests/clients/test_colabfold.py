@@ -61,9 +61,10 @@ def test_no_selector_falls_back_at_the_real_widths(kernels, dtype):
         kernel = getattr(colabfold, name)(ON, jnp.dtype(dtype), *sizes, implementation=kernels.name)
         text = jax.jit(functools.partial(kernel, **sample.options)).lower(*sample.args).as_text()
         handlers = set(re.findall(r"@voltur_sm\d+_(?:host_)?(\w+)_v", text))
-        assert handlers - {"attention_prepare_keys"} == {handler}, name
-        # opm_outer's weights meet its right side first, in a small product of XLA's.
-        assert text.count("dot_general") == (name == "opm_outer"), name
+        # opm_outer's weights meet its right side first, in a general matmul.
+        matmuls = {x for x in handlers if x.startswith("matmul_") and name == "opm_outer"}
+        assert handlers - {"attention_prepare_keys"} - matmuls == {handler}, name
+        assert text.count("dot_general") == (name == "opm_outer" and not matmuls), name
         assert not re.search(r"stablehlo\.(rsqrt|logistic|exponential)", text), name
 
 

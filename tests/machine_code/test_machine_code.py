@@ -47,7 +47,8 @@ def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
 def test_tiles_leave_in_whole_chunks(sm):
     tiled = "attention_(fwd|bwd_dq|bwd_dkv)|gated|linear|transition|triangle_output|.*_gemm"
     for kernel, code in named(sm, f"::({tiled})_kernel").items():
-        assert code.count(r"STG\.E\.128") > 0, kernel.name
+        # float32 leaves in pairs, with which a row's lanes fill whole sectors.
+        assert code.count(r"STG\.E\.64" if "float>" in kernel.name else r"STG\.E\.128"), kernel.name
         # Without an aligned bias, bwd_dq may also write one sum for each of a lane's rows.
         # A tile would take 8 or more.
         row_sums = 4 if re.search(r"bwd_dq.*BiasPath\)[02]", kernel.name) else 0

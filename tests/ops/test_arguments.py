@@ -224,9 +224,8 @@ def recorded_calls(kernels, sample, monkeypatch):
     jax.clear_caches()
     with monkeypatch.context() as patch:
         patch.setattr(jax.ffi, "ffi_call", record)
-        jax.eval_shape(
-            sample.program(kernels.name, sample.differentiable), sample.arrays, sample.expected()[1]
-        )
+        program = jax.jit(sample.program(kernels.name, sample.differentiable))
+        program.lower(sample.arrays, sample.expected()[1])  # where a matmul takes its route
     return calls
 
 

@@ -1,6 +1,7 @@
 """float32 in the tensor-core ops, at `precision="tensorfloat32"`."""
 
 import dataclasses
+import functools
 import re
 
 import jax
@@ -36,6 +37,8 @@ def sample_of(op, **options):
 
 @pytest.mark.parametrize("op", OPS)
 def test_results_and_gradients(kernels, op):
+    if "sm80" in kernels.name and op == "gated_dual_proj":  # whose matmuls XLA runs as TF32
+        kernels.compile = functools.partial(kernels.compile, calls=0)
     kernels.check_sample(sample_of(op, **TF32), cotangent_size=1e-12)
 
 

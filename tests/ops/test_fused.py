@@ -149,9 +149,8 @@ def test_no_pass_takes_a_product_that_the_tensor_cores_lack(op, dtype):
     program = jax.jit(sample.program("sm75-host", sample.differentiable))
     text = program.lower(sample.arrays, sample.expected()[1]).as_text()
     products = re.findall(r"dot_general.*: \(tensor<[\dx]*(\w+)>, tensor<[\dx]*(\w+)>\)", text)
-    # In bfloat16 our kernels take a layer's matmuls, and leave XLA only the triangle's.
-    any_left = dtype == "float16" or op == "triangle_multiplication"
-    assert set(products) == ({("f16", "f16")} if any_left else set())
+    # In bfloat16 our kernels take matmuls this small.
+    assert set(products) == ({("f16", "f16")} if dtype == "float16" else set())
 
 
 @pytest.mark.xdist_group("large")

@@ -47,7 +47,7 @@ def test_many_queries_in_a_values_gradient(gpu, rng):
 def test_sections_of_keys_with_every_option(kernels, rng, dtype):
     """The sink counts once, and the second sequence ends in the first section."""
     keys = {"sm70": 50_000, "sm75": 100_000, "sm80": 200_000}[kernels.name[:4]]
-    q, k, v = qkv(rng, 2, 1, 3, keys, 8, dtype=dtype)
+    q, k, v = qkv(rng, 2, 1, 17, keys, 8, dtype=dtype)  # fewer queries would be decoding
     options = {"key_value_seq_lengths": np.array([keys - 5, 70]), "return_residual": True}
     options |= {"sinks": np.float32([11]), "mask": np.arange(keys) % 7 > 0}
     sample = Sample(OP, (q, k, times(v, 64)), options)

@@ -33,7 +33,9 @@ def with_poisoned_slots(sample):
 
 def test_the_regimes_take_all_the_ways():
     plans = [
-        _plan.Paged(1, len(lengths), tokens, 4, 2, 64, 64, 16, max(lengths) // 16 + 2).attention(75)
+        _plan.Paged(
+            1, len(lengths), tokens, 4, 2, 64, 64, 16, max(lengths) // 16 + 2, False
+        ).attention(75)
         for lengths, tokens in REGIMES.values()
     ]
     assert len({(launch.threads, splits > 1) for launch, splits in plans}) == 4

@@ -66,6 +66,8 @@ def test_attention_as_frameworks_call_it(kernels, random, rng):
     """With masks that have empty and full tiles, and each dim that has kernels of its own."""
     dtype = random.choice(FLOATS)
     dim = random.choice([16, 32, 48, 64, 72, 80, 96, 112, 128, 192, 256, 264])
+    if "sm80" in kernels.name:  # whose unfused attention is all XLA's
+        dim = min(dim, 256)
     batch, key_heads, sharing = random.randint(1, 2), random.randint(1, 2), random.randint(1, 2)
     keys = size(random, 70, 300 if dim <= 64 else 170)
     queries = random.choice([size(random, 33, 140), size(random, 33, 140), 6])

@@ -65,8 +65,6 @@ LIMITS = [
     (ATTENTION, attention, "queries", AXIS, "the query length"),
     (ATTENTION, attention, "keys", AXIS, "the key length"),
     (ATTENTION, attention, "heads", 2**21 - 1, "the number of heads"),
-    (ATTENTION, attention, "dim", 256, "the query and key head dim"),
-    (ATTENTION, attention, "value_dim", 256, "the value head dim"),
     ("rms_norm", lambda width: [half(2, width)], "width", 16384, "the width"),
     ("gated_dual_proj", projection, "depth", AXIS, "the input width"),
     ("gated_dual_proj", projection, "width", AXIS, "the output width"),

@@ -64,7 +64,7 @@ def install(tmp_path):
 
 def first_commands(page):
     blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
-    return re.findall(r"^pip .*", blocks[0], re.M)
+    return next(filter(None, (re.findall(r"^pip .*", block, re.M) for block in blocks)))
 
 
 def expected(jax):

@@ -322,3 +322,26 @@ def test_dropout_segments_and_offsets_are_the_same_however_they_are_split(mesh, 
     compiled = host.compile(host.op(ATTENTION, **options), *placed)
     assert "all-gather" not in compiled.as_text()
     assert_close(compiled(*placed), oracle.dot_product_attention(*args, **options))
+
+
+@pytest.mark.filterwarnings("error:voltur")
+@pytest.mark.parametrize("way", ["install", "accelerate"])
+@pytest.mark.parametrize("kind", ["auto", "shard_map", pytest.param("set", marks=modern)])
+def test_attention_that_is_written_by_hand(rng, kind, way):
+    host, args = Kernels("sm70-host"), qkv(rng, 2, 4, dim=16)
+
+    def attend(q, k, v):
+        weights = jax.nn.softmax(jax.numpy.einsum("bqhd,bkhd->bhqk", q, k) / 4)
+        return jax.numpy.einsum("bhqk,bkhd->bqhd", weights, v)
+
+    with make_mesh(kind, (2, 2)) as mesh, voltur.install(host.name if way == "install" else "xla"):
+        if kind == "shard_map":
+            if not hasattr(jax, "shard_map"):
+                pytest.skip("needs a newer jax")
+            attend = jax.shard_map(attend, mesh=mesh, in_specs=BY_HEAD, out_specs=BY_HEAD)
+        if way == "accelerate":
+            attend = voltur.accelerate(attend, implementation=host.name)
+        placed = [jax.device_put(x, NamedSharding(mesh, BY_HEAD)) for x in args]
+        compiled = host.compile(jax.grad(squares(attend), (0, 1, 2)), *placed)
+        assert "all-gather" not in compiled.as_text()
+        assert_gradients_close(compiled(*placed), squares_gradients(ATTENTION, *args))

@@ -115,6 +115,11 @@ VOLTUR_DEVICE void global_store(void* address, const T& value) {
   }
 }
 
+// The compiler splits some 8-byte stores too.
+VOLTUR_DEVICE void global_store_pair(float* address, float low, float high) {
+  asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(low), "f"(high));
+}
+
 // Starts to bring a cache line into L2.
 VOLTUR_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

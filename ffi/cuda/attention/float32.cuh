@@ -124,8 +124,8 @@ VOLTUR_DEVICE void store_float32(const Result& acc, const Matrix<float>& target)
   const Matrix<float> share = target.from(Result::first_row(), Result::first_column());
   for_each_element<Result>([&](int i, int j) {
     if (j % 2 == 0 && share.holds(Result::row(i), Result::column(j))) {
-      global_store(share.at(Result::row(i), Result::column(j)),
-                   Vector<float, 2>{acc.at[i][j], acc.at[i][j + 1]});
+      global_store_pair(share.at(Result::row(i), Result::column(j)), acc.at[i][j],
+                        acc.at[i][j + 1]);
     }
   });
 }

@@ -59,7 +59,8 @@ void launch_attention(const plan::AttentionPlan& plan, const Arguments& args, St
     constexpr plan::AttentionTiles kRow = kCardTiles.attention.row(kIndex % kRows);
     constexpr int kDepth = kIndex < kRows ? kRow.head_dim : plan::kTrimmedDims[kIndex / kRows - 1];
     if constexpr (kRow.pass == kPass && kRow.head_dim >= kMinDim && kRow.head_dim <= kMaxDim &&
-                  kRow.trimmed(kDepth).depth == kDepth) {
+                  kRow.trimmed(kDepth).depth == kDepth &&
+                  (kIndex < kRows || plan::trims(kArchitecture))) {
       if (plan.tiles.depth == kDepth && plan.tiles.bias == kRow.bias) {
         launch_instance<kPass, kDepth, kRow.bias>(plan, args, stream, choose);
         return true;

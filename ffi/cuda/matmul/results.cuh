@@ -77,7 +77,7 @@ class ResultMatrix {
   VOLTUR_DEVICE void store(int row, int column, const ResultRun& run) const {
     if (args_.dtype == Dtype::kBFloat16) {
       global_store_if(holds(row, column), at<BFloat>(row, column),
-                      bit_cast<Chunk>(round_to<BFloat>(run.at)));
+                      bit_cast<Chunk>(round_to<BFloat>(ties_to_even(run).at)));
       return;
     }
 #pragma unroll
@@ -106,6 +106,17 @@ class ResultMatrix {
   }
 
  private:
+  // Without bfloat16 hardware, a tie rounds away from zero. Exact sums are often ties, so those
+  // that should round down become slightly smaller first.
+  static VOLTUR_DEVICE ResultRun ties_to_even(ResultRun run) {
+#pragma unroll
+    for (float& x : run.at) {
+      if ((bit_cast<uint32_t>(x) & 0x1ffff) == 0x8000)
+        x = bit_cast<float>(bit_cast<uint32_t>(x) - 1);
+    }
+    return run;
+  }
+
   VOLTUR_DEVICE int pitch() const { return plan::stored_channels(args_.right.rows); }
 
   template <class T>

@@ -24,6 +24,8 @@ enum class BiasPath {
 // The general path also has kernels for these head dims. They keep the tiles of the next power of
 // two, and leave out the matmuls of its padding.
 inline constexpr int kTrimmedDims[] = {48, 80, 96, 112, 192};
+// sm80 holds each kernel six times: for three dtypes, and as sm_80 and sm_90 code. It goes without.
+constexpr bool trims(Architecture architecture) { return architecture != Architecture::kSm80; }
 
 constexpr int kWarpStateBytes = 80;  // see cuda/attention/general.cuh
 

@@ -44,7 +44,7 @@ inline constexpr AttentionTiles kAttention[] = {
   {kBwdDkv,   32, kGeneral,   0,   32,    4,     2,  32,     1,   2,     2,   0,    0,    1,    1},
   {kBwdDkv,   64, kGeneral,   0,   16,    4,     2,  32,     1,   2,     2,   0,    0,    1,    1},
   {kBwdDkv,  128, kGeneral,   0,   16,    4,     2,  32,     2,   1,     2,   1,    0,    1,    1},
-  {kBwdDkv,  128, kGeneral,   1,   16,    4,     2,  32,     2,   0,     2,   0,    0,    1,    1},
+  {kBwdDkv,  128, kGeneral,   1,   16,    4,     2,  16,     1,   0,     2,   0,    0,    1,    1},
   {kBwdDkv,  256, kGeneral,   0,   16,    4,     1,  16,     1,   0,     1,   0,    0,    1,    2},
 };
 

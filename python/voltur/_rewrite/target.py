@@ -32,7 +32,7 @@ _warned: set[str] = set()
 def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(f"voltur: {message}", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"voltur: {message}", RuntimeWarning, stacklevel=2)
 
 
 def source_line(info: Any = None) -> str:
@@ -100,7 +100,7 @@ def conformed(results: Sequence[Any], types: Sequence[Any]) -> list[Any]:
     """With the types of the results that they replace. Raises if they cannot have those."""
     results = list(map(sharding.sharded_as, results, types))
     for result, kind in zip(results, types, strict=True):
-        if jax.typeof(result).update(weak_type=kind.weak_type) != kind:
+        if (result.shape, result.dtype) != (kind.shape, kind.dtype):
             raise TypeError(f"its result would be {jax.typeof(result)}, not {kind}")
     return results
 

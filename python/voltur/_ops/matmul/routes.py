@@ -120,7 +120,9 @@ def gains(problem: Problem, sm: int) -> bool:
     estimates = _Estimates(problem, sm)
     if estimates.depth < LEAST_DEPTH or estimates.entries == 0:
         return False
+    # With a vector, both ways read the matrix once, so neither estimate can be far off.
+    share = 1 if min(estimates.rows, estimates.columns) == 1 else WORTHWHILE
     try:
-        return min(estimates.ours().values()) < WORTHWHILE * estimates.xla()
+        return min(estimates.ours().values()) < share * estimates.xla()
     except ValueError:
         return False
