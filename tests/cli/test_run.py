@@ -70,7 +70,7 @@ def test_a_sharded_program_is_explained_and_verified(tmp_path):
     assert ours.returncode == 0, ours.stderr
     assert float(ours.stdout) == pytest.approx(float(theirs.stdout), rel=1e-3)
     assert "Warning" not in ours.stderr
-    assert "100.0% of" in ours.stderr
+    assert "100.0% of 2.72e+09 FLOPs" in ours.stderr
     assert re.search(r"train.py:12 +\| attention's gradient +\| 32x12x32x32x64x64", ours.stderr)
     for line, kind in ((10, "matmul"), (12, "attention")):
         errors = re.findall(rf"train.py:{line} +\| {kind} .* (\d\.\de-\d+) ", ours.stderr)

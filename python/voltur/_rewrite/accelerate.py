@@ -9,11 +9,11 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Var, jaxpr_as_fun
 
 from voltur._ops.matmul import primitive
-from voltur._rewrite import graph, matching, target
+from voltur._rewrite import graph, internals, matching, target
 from voltur._rewrite.graph import Op, Value
 from voltur._rewrite.matching import Site
 from voltur._rewrite.target import Target
-from voltur._runtime import dispatch
+from voltur._runtime import dispatch, sharding
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -53,7 +53,8 @@ def _spliced(
         results = [graph.evaluate(x, known) for x in values]
         return target.conformed(results, [x.aval for x in equation.outvars])
 
-    with equation.ctx.manager:
+    varies = any(sharding.varying_axes(x.aval) for x in inputs)
+    with equation.ctx.manager, internals.tracking_variation(varies):
         mesh = jax.sharding.get_abstract_mesh()
         manual = [(name, mesh.shape[name]) for name in mesh.manual_axes]
         closed = jax.make_jaxpr(replacement, axis_env=manual)(*(x.aval for x in inputs))

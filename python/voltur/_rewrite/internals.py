@@ -3,6 +3,7 @@
 Those that set something up raise one of `UNRECOGNISED` if this JAX lacks what they use.
 """
 
+import contextlib
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
@@ -120,18 +121,27 @@ def softmax_axis(primitive: Primitive, params: Mapping[str, Any]) -> int | None:
     return axes[0] if len(axes) == 1 and "select_n" not in str(jaxpr) else None
 
 
+def tracking_variation(tracks: bool) -> Any:
+    """A context in which types say over which mesh axes an array varies, as in `shard_map`."""
+    return _module("config")._check_vma(True) if tracks else contextlib.nullcontext()
+
+
 def watching_programs(watch: Callable[[Any], None]) -> list[Change]:
     """The change that shows each jaxpr to `watch` as it is lowered."""
     module = _module("interpreters.mlir")
     lower = module.lower_jaxpr_to_module
 
     def watched(name: str, jaxpr: Any, *args: Any, **options: Any) -> Any:
-        watch(jaxpr)
+        # custom_partitioning lowers each device's part as a module of its own.
+        if not getattr(options.get("axis_context"), "manual_axes", None):
+            watch(jaxpr)
         return lower(name, jaxpr, *args, **options)
 
     return [(module, "lower_jaxpr_to_module", watched)]
 
 
 def without_dead_code(jaxpr: Any) -> Any:
+    """What only a debugging callback needs, as under `--verify`, goes too."""
+    jaxpr = jaxpr.replace(eqns=[x for x in jaxpr.eqns if x.primitive.name != "debug_callback"])
     dce = _module("interpreters.partial_eval").dce_jaxpr
     return dce(jaxpr, [True] * len(jaxpr.outvars))[0]

@@ -100,7 +100,10 @@ def conformed(results: Sequence[Any], types: Sequence[Any]) -> list[Any]:
     """With the types of the results that they replace. Raises if they cannot have those."""
     results = list(map(sharding.sharded_as, results, types))
     for result, kind in zip(results, types, strict=True):
-        if (result.shape, result.dtype) != (kind.shape, kind.dtype):
+        found, wanted = (
+            (x.shape, x.dtype, sharding.varying_axes(x)) for x in (jax.typeof(result), kind)
+        )
+        if found != wanted:
             raise TypeError(f"its result would be {jax.typeof(result)}, not {kind}")
     return results
 

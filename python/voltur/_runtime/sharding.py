@@ -266,18 +266,17 @@ def partitioned(
     return call
 
 
-def _varying(x: jax.Array) -> frozenset[str]:
-    kind = jax.typeof(x)
+def varying_axes(kind: Any) -> frozenset[str]:
     manual = getattr(kind, "manual_axis_type", None)  # which of these there is depends on the jax
     return frozenset(manual.varying if manual is not None else getattr(kind, "vma", ()))
 
 
 def varying_alike(arrays: Arrays) -> Arrays:
     """Under shard_map, lets all vary over the same mesh axes, so that shared gradients add up."""
-    union = frozenset().union(*map(_varying, jax.tree.leaves(arrays)))
+    union = frozenset().union(*(varying_axes(jax.typeof(x)) for x in jax.tree.leaves(arrays)))
 
     def widen(x: Any) -> Any:
-        missing = tuple(sorted(union - _varying(x)))
+        missing = tuple(sorted(union - varying_axes(jax.typeof(x))))
         if not missing:
             return x
         if hasattr(jax.lax, "pcast"):
