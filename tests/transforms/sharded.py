@@ -310,7 +310,7 @@ def test_one_device_of_several(host, rng, op):
 
 @pytest.mark.parametrize("queries", [40, 1], ids=["training", "decoding"])
 def test_dropout_segments_and_offsets_are_the_same_however_they_are_split(mesh, rng, queries):
-    host, args = Kernels("sm70-host"), qkv(rng, 2, 4, queries, 260, key_heads=2)
+    host, args = Kernels("sm75-host"), qkv(rng, 2, 4, queries, 260, key_heads=2)
     options = {
         "segment_ids": (np.ones((2, queries), int), rng.integers(0, 2, (2, 260))),
         "query_offset": np.array([200, 70]),
@@ -328,7 +328,7 @@ def test_dropout_segments_and_offsets_are_the_same_however_they_are_split(mesh, 
 @pytest.mark.parametrize("way", ["install", "accelerate"])
 @pytest.mark.parametrize("kind", ["auto", "shard_map", pytest.param("set", marks=modern)])
 def test_attention_that_is_written_by_hand(rng, kind, way):
-    host, args = Kernels("sm70-host"), qkv(rng, 2, 4, dim=16)
+    host, args = Kernels("sm75-host"), qkv(rng, 2, 4, dim=16)
 
     def attend(q, k, v):
         weights = jax.nn.softmax(jax.numpy.einsum("bqhd,bkhd->bhqk", q, k) / 4)
