@@ -61,14 +61,21 @@ def mesh(request):
         yield mesh
 
 
-@pytest.fixture(params=["shardy", "gspmd", *EXPLICIT])
-def line(request):
-    """A mesh with all four devices on its second axis, under each partitioner."""
+PARTITIONERS = ["shardy", "gspmd", *EXPLICIT]
+
+
+def partitioned_mesh(kind, shape):
     before = jax.config.jax_use_shardy_partitioner
-    jax.config.update("jax_use_shardy_partitioner", request.param != "gspmd")
-    with make_mesh(request.param, (1, 4)) as mesh:
+    jax.config.update("jax_use_shardy_partitioner", kind != "gspmd")
+    with make_mesh(kind, shape) as mesh:
         yield mesh
     jax.config.update("jax_use_shardy_partitioner", before)
+
+
+@pytest.fixture(params=PARTITIONERS)
+def line(request):
+    """A mesh with all four devices on its second axis, under each partitioner."""
+    yield from partitioned_mesh(request.param, (1, 4))
 
 
 @pytest.fixture(params=["sm75-host", "unnamed"])

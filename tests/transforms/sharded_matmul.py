@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from sharded import EXPLICIT, make_mesh, place
+from sharded import PARTITIONERS, partitioned_mesh, place
 from support import Kernels, normal
 from voltur._ops.matmul import routes
 from voltur._testing import oracle
@@ -29,13 +29,9 @@ SPECS = {
 }
 
 
-@pytest.fixture(params=["shardy", "gspmd", *EXPLICIT])
+@pytest.fixture(params=PARTITIONERS)
 def mesh(request):
-    before = jax.config.jax_use_shardy_partitioner
-    jax.config.update("jax_use_shardy_partitioner", request.param != "gspmd")
-    with make_mesh(request.param, (2, 2)) as mesh:
-        yield mesh
-    jax.config.update("jax_use_shardy_partitioner", before)
+    yield from partitioned_mesh(request.param, (2, 2))
 
 
 @pytest.fixture

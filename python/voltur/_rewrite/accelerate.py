@@ -48,10 +48,7 @@ def _spliced(
 
     def replacement(*arrays: jax.Array) -> list[jax.Array]:
         known: dict[Any, Any] = dict(zip(inputs, arrays, strict=True))
-        for site in sites:
-            known[site.result.op] = to.attend(site, known)
-        results = [graph.evaluate(x, known) for x in values]
-        return target.conformed(results, [x.aval for x in equation.outvars])
+        return to.attend(sites, values, [x.aval for x in equation.outvars], known)
 
     varies = any(sharding.varying_axes(x.aval) for x in inputs)
     with equation.ctx.manager, internals.tracking_variation(varies):

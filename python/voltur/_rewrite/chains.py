@@ -41,12 +41,10 @@ def _summed_axis(total: Value, terms: Value) -> int | None:
         if move.name == BROADCAST:
             moved = dict(zip(move.params["broadcast_dimensions"], places, strict=True))
             places = [moved.get(i) for i in range(len(move.shape))]
-            continue
-        before = move.inputs[0].shape
-        if graph.without_units(before) != graph.without_units(move.shape) or graph.permutes(move):
+        elif (reshaped := graph.across_reshape(move, places, None)) is not None:
+            places = reshaped
+        else:
             return None
-        kept = iter(place for place, size in zip(places, before, strict=True) if size != 1)
-        places = [None if size == 1 else next(kept) for size in move.shape]
     return axis if all(place in (None, i) for i, place in enumerate(places)) else None
 
 

@@ -149,12 +149,18 @@ def number(value: Value, depth: int = 8) -> float | None:
     return float(np.asarray(known).item())
 
 
-def without_units(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]
-
-
 def permutes(value: Value) -> bool:
     return value.name == "reshape" and value.params["dimensions"] is not None
+
+
+def across_reshape(value: Value, entries: Sequence[Any], unit: Any) -> list[Any] | None:
+    """From an entry for each axis of a reshape's input to those of its result, where an axis of
+    size 1 gets `unit`. Gives None if the reshape does more than add and drop such axes."""
+    before = value.inputs[0].shape
+    if [n for n in before if n != 1] != [n for n in value.shape if n != 1] or permutes(value):
+        return None
+    kept = iter(entry for entry, size in zip(entries, before, strict=True) if size != 1)
+    return [unit if size == 1 else next(kept) for size in value.shape]
 
 
 def reduced(value: Value, depth: int = 8) -> Value:
@@ -178,11 +184,9 @@ def reduced(value: Value, depth: int = 8) -> Value:
             jax.lax.broadcast_in_dim, shape=shape, broadcast_dimensions=axes
         )
     elif op.name in RESHAPES:
-        before = op.inputs[0].shape
-        if without_units(before) != without_units(value.shape) or permutes(value):
+        if (moved := across_reshape(value, inputs[0].shape, 1)) is None:
             return value
-        kept = iter(new for new, old in zip(inputs[0].shape, before, strict=True) if old != 1)
-        shape = [size if size == 1 else next(kept) for size in value.shape]
+        shape = moved
         compute = functools.partial(jax.lax.reshape, new_sizes=shape)
     elif op.name == "transpose":
         shape, compute = [inputs[0].shape[axis] for axis in op.params["permutation"]], op.compute

@@ -88,15 +88,26 @@ class Target:
     def takes_attention(self) -> bool:
         return self.library is not None
 
-    def attend(self, site: Site, known: dict[Any, Any]) -> jax.Array:
-        """`known` is as in `graph.evaluate`."""
-        operands = [graph.evaluate(x, known) for x in site.operands]
-        with attention_scope(site.recipe.shape):
-            result: jax.Array = recipe.run(site.recipe, self.name, *operands)
-        return result.astype(site.result.dtype)
+    def attend(
+        self,
+        sites: Sequence[Site],
+        values: Sequence[graph.Value],
+        types: Sequence[Any],
+        known: dict[Any, Any],
+    ) -> list[Any]:
+        """The values, with these sites on our op. Raises if they cannot have these types.
+
+        `known` is as in `graph.evaluate`.
+        """
+        for site in sites:
+            operands = [graph.evaluate(x, known) for x in site.operands]
+            with attention_scope(site.recipe.shape):
+                result = recipe.run(site.recipe, self.name, *operands)
+            known[site.result.op] = result.astype(site.result.dtype)
+        return _conformed([graph.evaluate(x, known) for x in values], types)
 
 
-def conformed(results: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+def _conformed(results: Sequence[Any], types: Sequence[Any]) -> list[Any]:
     """With the types of the results that they replace. Raises if they cannot have those."""
     results = list(map(sharding.sharded_as, results, types))
     for result, kind in zip(results, types, strict=True):

@@ -68,10 +68,7 @@ class _Watcher:
     def replaced(
         self, sites: Sequence[matching.Site], values: Sequence[Value], own: Sequence[Any]
     ) -> Sequence[Any]:
-        known: dict[Any, Any] = {}
-        for site in sites:
-            known[site.result.op] = self.target.attend(site, known)
-        ours = target.conformed([graph.evaluate(x, known) for x in values], [*map(jax.typeof, own)])
+        ours = self.target.attend(sites, values, [*map(jax.typeof, own)], {})
         if self.target.verify:
             self.target.verify("attention", sites[-1].recipe.shape, ours, own)
         return ours
