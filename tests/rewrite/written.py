@@ -184,6 +184,9 @@ LOOKALIKES = {
     "a cap after the bias": lambda q, k, v: mix(softmax(jnp.tanh(scores(q, k) + BIAS)), v),
     "scores times an array": lambda q, k, v: mix(softmax(scores(q, k) * BIAS), v),
     "weights times an array": lambda q, k, v: mix(softmax(scores(q, k)) * BIAS, v),
+    "a factor that a cast truncates": lambda q, k, v: mix(
+        softmax(scores(q, k)) * (jnp.asarray(MASK) * 1.5).astype("int32"), v
+    ),
     "weights plus a number": lambda q, k, v: mix(softmax(scores(q, k)) + 1, v),
     "weights filled with a number": lambda q, k, v: mix(
         jnp.where(MASK, softmax(scores(q, k)), 1), v

@@ -84,6 +84,8 @@ def _as_mask(value: Value) -> tuple[Value, float] | None:
     found = None if inner is None else _as_mask(inner)
     if found is None:
         return None
+    if found[1] != 1 and not jnp.issubdtype(value.dtype, jnp.floating):
+        return None  # integers would truncate the number
     mask = found[0]
     if value.op is not None and value.name == BROADCAST:
         mask = Value(
