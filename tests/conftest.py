@@ -66,6 +66,12 @@ def host():
     yield from placed("sm75-host")
 
 
+@pytest.fixture(params=[name for name in HOST + GPU if "sm75" in name])
+def sm75(request):
+    """The same, and on a GPU too: its compiler treats our calls in other ways."""
+    yield from placed(request.param)
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

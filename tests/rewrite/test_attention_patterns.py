@@ -17,15 +17,15 @@ pytestmark = pytest.mark.filterwarnings("error:voltur")
 
 
 @pytest.fixture(params=["accelerate", "install"])
-def rewrite(request, host):
+def rewrite(request, sm75):
     """Gives a context in which a function is rewritten."""
 
     @contextlib.contextmanager
     def rewritten(function):
         if request.param == "accelerate":
-            yield voltur.accelerate(function, implementation=host.name)
+            yield voltur.accelerate(function, implementation=sm75.name)
         else:
-            with voltur.install(host.name):
+            with voltur.install(sm75.name):
                 yield function
 
     return rewritten
@@ -84,17 +84,17 @@ def test_rows_that_a_bias_and_a_mask_hide_between_them(rewrite, rng):
     assert oracle.error(actual, np.asarray(written.two_kinds_of_mask(*args))) < 1e-3
 
 
-def test_weights_that_are_used_elsewhere(host, rng):
+def test_weights_that_are_used_elsewhere(sm75, rng):
     def both(q, k, v):
         weights = softmax(scores(q, k))
         return mix(weights, v), weights.max()
 
     args = operands(rng)
-    ours = voltur.accelerate(both, implementation=host.name)
+    ours = voltur.accelerate(both, implementation=sm75.name)
     assert "_attention_v" not in jax.jit(ours).lower(*args).as_text()
-    assert is_ours(voltur.accelerate(lambda *x: both(*x)[0], implementation=host.name), *args)
+    assert is_ours(voltur.accelerate(lambda *x: both(*x)[0], implementation=sm75.name), *args)
     expected = jax.jit(both)(*args)
-    with voltur.install(host.name):
+    with voltur.install(sm75.name):
         assert_alike(jax.jit(both)(*args), expected)
 
 
@@ -162,11 +162,11 @@ def test_second_derivatives_still_work(rewrite, rng):
     assert_alike(actual, product(plain)(*args))
 
 
-def test_accelerate_takes_any_pytree_and_runs_eagerly(host, rng):
+def test_accelerate_takes_any_pytree_and_runs_eagerly(sm75, rng):
     def function(arrays, name, *, times):
         return {"name": name * times, "y": plain(*arrays), "none": None}
 
     args = operands(rng)
-    result = voltur.accelerate(function, implementation=host.name)(args, "a", times=2)
+    result = voltur.accelerate(function, implementation=sm75.name)(args, "a", times=2)
     assert (result["name"], result["none"]) == ("aa", None)
     assert 1e-5 < oracle.relative_error(result["y"], np.asarray(plain(*args))) < 1e-3

@@ -6,6 +6,7 @@ import re
 os.environ["KERAS_BACKEND"] = "jax"
 
 import equinox as eqx
+import esm
 import jax
 import jax.numpy as jnp
 import keras
@@ -14,8 +15,6 @@ import numpy as np
 import pytest
 import transformers
 import voltur
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
 from voltur._testing import oracle
 
 LIBRARY = "sm75-host"
@@ -209,43 +208,6 @@ def test_smollm():
 
 
 def test_esm():
-    """Transformers has no Flax ESM-2, so this is its forward pass in plain JAX."""
-    name = "facebook/esm2_t6_8M_UR50D"
-    ubiquitin = "MQIFVKTLTGKTITLEVEPSDTIENVKAKIQDKEGIPPDQQRLIFAGKQLEDGRTLSDYNIQKESTLHLVLRLRGG"
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(
-        ubiquitin, return_tensors="np"
-    ).input_ids[0]
-    weights = load_file(hf_hub_download(name, "model.safetensors"))
-    angles = np.tile(np.arange(len(tokens))[:, None, None] * 1e4 ** -(np.arange(8) / 8), 2)
-
-    def logits(w):
-        def dense(name, x):
-            return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
-
-        def norm(name, x):
-            normal = jax.nn.standardize(x.astype("float32")).astype(x.dtype)
-            return normal * w[f"{name}.weight"] + w[f"{name}.bias"]
-
-        def rotated(x):
-            turned = jnp.concatenate([-x[..., 8:], x[..., :8]], -1)
-            return (x * np.cos(angles) + turned * np.sin(angles)).astype(x.dtype)
-
-        embedding = w["esm.embeddings.word_embeddings.weight"]
-        x = 0.88 * embedding[tokens]
-        for layer in (f"esm.encoder.layer.{i}" for i in range(6)):
-            y = norm(f"{layer}.attention.LayerNorm", x)
-            q, k, v = (
-                dense(f"{layer}.attention.self.{n}", y).reshape(-1, 20, 16)
-                for n in ("query", "key", "value")
-            )
-            p = jax.nn.softmax(jnp.einsum("qhd,khd->hqk", rotated(q / 4), rotated(k)))
-            x += dense(
-                f"{layer}.attention.output.dense", jnp.einsum("hqk,khd->qhd", p, v).reshape(x.shape)
-            )
-            y = dense(f"{layer}.intermediate.dense", norm(f"{layer}.LayerNorm", x))
-            x += dense(f"{layer}.output.dense", jax.nn.gelu(y, False))
-        x = jax.nn.gelu(dense("lm_head.dense", norm("esm.encoder.emb_layer_norm_after", x)), False)
-        return norm("lm_head.layer_norm", x) @ embedding.T + w["lm_head.bias"]
-
-    assert (logits(weights).argmax(-1) == tokens).mean() > 0.9
-    assert_as_exact_as_bfloat16(lambda dtype: logits, weights)
+    tokens, weights = esm.encode(esm.UBIQUITIN), esm.weights()
+    assert (esm.logits(weights, tokens).argmax(-1) == tokens).mean() > 0.9
+    assert_as_exact_as_bfloat16(lambda dtype: lambda w: esm.logits(w, tokens), weights)
