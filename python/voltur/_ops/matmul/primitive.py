@@ -47,19 +47,33 @@ def _eagerly(lhs: jax.Array, rhs: jax.Array, params: Sequence[tuple[str, Any]]) 
     return dot_general_p.bind(lhs, rhs, **dict(params))
 
 
+# The jit only keeps the trace, for the next layer of the same shape.
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5), inline=True)
+def _gradient(
+    cotangent: jax.Array,
+    known: jax.Array,
+    unknown: Any,
+    is_left: bool,
+    choice: Choice,
+    params: Sequence[tuple[str, Any]],
+) -> jax.Array:
+    """`unknown` is the type of the operand whose gradient this is."""
+
+    def pull_back(cotangent: jax.Array, known: jax.Array) -> Any:
+        def linear(x: jax.Array) -> Any:
+            return STOCK.bind(*((x, known) if is_left else (known, x)), **dict(params))
+
+        return jax.linear_transpose(linear, unknown)(cotangent)[0]
+
+    return with_our_matmuls(pull_back, lambda: choice, cotangent, known)
+
+
 def _transpose(cotangent: Any, lhs: Any, rhs: Any, *, choice: Choice, **params: Any) -> list[Any]:
     is_left = ad.is_undefined_primal(lhs)
     unknown, known = (lhs, rhs) if is_left else (rhs, lhs)
     if isinstance(cotangent, ad.Zero):
         return [None, None]
-
-    def pull_back(cotangent: jax.Array, known: jax.Array) -> Any:
-        def linear(x: jax.Array) -> Any:
-            return STOCK.bind(*((x, known) if is_left else (known, x)), **params)
-
-        return jax.linear_transpose(linear, unknown.aval)(cotangent)[0]
-
-    gradient = with_our_matmuls(pull_back, lambda: choice, cotangent, known)
+    gradient = _gradient(cotangent, known, unknown.aval, is_left, choice, tuple(params.items()))
     return [gradient, None] if is_left else [None, gradient]
 
 
