@@ -49,7 +49,7 @@ test: misuse probes
 	if [ -d .toolchain ]; then bash scripts/wheels.sh; else echo "Skipped the wheels: no toolchain."; fi
 	$(TOOLS) pytest -n 2
 
-# CLIENTS names some of colabfold, alphafold3, colabdesign, smollm and frameworks; by default, all.
+# CLIENTS names some of the files in requirements/clients/; by default, all.
 test-clients: build
 	bash scripts/clients.sh $(CLIENTS)
 

@@ -1,15 +1,22 @@
-"""voltur's kernels behind the two functions of tokamax that AlphaFold3 calls."""
+"""AlphaFold3 on the tensor cores: its trunk's modules fused, and the rest as under `install`."""
 
 import functools
+import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from voltur._clients import loading as _loading
 from voltur._ops.attention import dot_product as _attention
+from voltur._ops.attention import stock as _stock
 from voltur._ops.gemm import gated as _projection
+from voltur._rewrite import imports as _imports
+from voltur._rewrite import install as _install
 from voltur._rewrite import installation as _installation
+from voltur._rewrite import target as _target
 from voltur._runtime import dispatch as _dispatch
 from voltur._runtime.errors import Unsupported
 
@@ -18,6 +25,8 @@ __all__ = ["install"]
 _Function = Callable[..., jax.Array]
 
 _CURE = "Run `pip install tokamax`; voltur is tested with 0.0.18."
+_DTYPES = ("bfloat16", "float16")
+_MODULES = "alphafold3.model.network.modules"
 
 
 def _dot_product_attention(
@@ -32,8 +41,9 @@ def _dot_product_attention(
     scale: float | None = None,
     implementation: object = None,
 ) -> Any:
+    precision = _stock.program_precision(None)
     return _attention.dot_product_attention(
-        query, key, value, bias, mask, scale=scale, implementation=name
+        query, key, value, bias, mask, scale=scale, precision=precision, implementation=name
     )
 
 
@@ -43,11 +53,15 @@ def _gated_linear_unit(
     x: jax.Array,
     weights: jax.Array | tuple[jax.Array, jax.Array],
     *,
-    activation: _Function | None = None,
+    activation: _Function,
     implementation: object = None,
 ) -> Any:
+    if x.dtype == jnp.float32:  # one matmul, which takes our routes
+        both = jnp.stack(weights, 1) if isinstance(weights, tuple) else weights
+        gates, values = jnp.split(x @ jax.lax.collapse(both, 1), 2, -1)
+        return activation(gates) * values
     gate = next((n for n, f in _projection.ACTIVATIONS.items() if f is activation), "")
-    wg, wp = weights if isinstance(weights, tuple) else jax.numpy.unstack(weights, axis=1)
+    wg, wp = weights if isinstance(weights, tuple) else jnp.unstack(weights, axis=1)
     return _projection.gated_dual_proj(x, wp, None, wg, None, activation=gate, implementation=name)
 
 
@@ -74,18 +88,39 @@ def _prefer(ours: _Function, theirs: _Function, implementation: str | None) -> _
     return call
 
 
+def _fused(modules: ModuleType, implementation: str | None) -> list[_installation.Change]:
+    haiku_modules, layers = (  # which need Haiku
+        importlib.import_module(f"voltur._clients.{x}")
+        for x in ("haiku_modules", "alphafold3_layers")
+    )
+    changes = []
+    for name, layer in layers.LAYERS.items():
+        if haiku_modules.fits(modules, name, layer):
+            base = _installation.original(modules, name)
+            ours = haiku_modules.with_layer("AlphaFold3", base, layer, implementation, _DTYPES)
+            changes.append((modules, name, ours))
+        else:
+            _target.warn_once(f"this version of AlphaFold3's {name} is unknown, and is not fused.")
+    return changes
+
+
 def install(implementation: str | None = None) -> _installation.Installation:
     """Makes AlphaFold3 take voltur's kernels. Call it before the model is traced.
 
-    It replaces `tokamax.dot_product_attention` and `tokamax.gated_linear_unit`. A call that the
-    kernels cannot take, such as one in float32, goes to tokamax as before.
+    It fuses the modules of the trunk and of the confidence head. For the rest, such as the float32
+    diffusion head, it does what `voltur.install` does, in the whole process. It starts no backend.
     """
-    _dispatch.requested(implementation)
+    target = _target.Target(_dispatch.requested(implementation))
     tokamax = _loading.load("tokamax", _CURE)
     for function, (_, leading) in _ADAPTERS.items():
         if _loading.parameters(tokamax, function)[: len(leading)] != leading:
             raise _loading.unknown_version(tokamax, function, leading, _CURE)
-    return _installation.replace(
+    installation = _install.installed(target)
+    installation._add(
         (tokamax, name, _prefer(ours, _installation.original(tokamax, name), implementation))
         for name, (ours, _) in _ADAPTERS.items()
     )
+    installation._afterwards.append(
+        _imports.when_imported(_MODULES, lambda x: installation._add(_fused(x, implementation)))
+    )
+    return installation

@@ -22,12 +22,17 @@ def install(implementation: str | None = None) -> _installation.Installation:
     """
     _dispatch.requested(implementation)
     files = {n: _loading.load(f"{_PACKAGE}.{n}", _CURE) for n in ("modules", "common_modules")}
-    layers = importlib.import_module("voltur._clients.colabdesign_layers")  # which needs Haiku
+    haiku_modules, layers = (  # which need Haiku
+        importlib.import_module(f"voltur._clients.{x}")
+        for x in ("haiku_modules", "colabdesign_layers")
+    )
     changes = []
-    for (file, name), (layer, arguments) in layers.LAYERS.items():
-        module, method = files[file], f"{name}.__call__"
-        if _loading.parameters(module, method) != ["self", *arguments]:
-            raise _loading.unknown_version(module, method, ["self", *arguments], _CURE)
+    for (file, name), layer in layers.LAYERS.items():
+        module = files[file]
+        if not haiku_modules.fits(module, name, layer):
+            expected = haiku_modules.arguments(layer)
+            raise _loading.unknown_version(module, f"{name}.__call__", expected, _CURE)
         base = _installation.original(module, name)
-        changes.append((module, name, layers.subclass(base, layer, implementation)))
+        ours = haiku_modules.with_layer("ColabDesign", base, layer, implementation, ["bfloat16"])
+        changes.append((module, name, ours))
     return _installation.replace(changes)

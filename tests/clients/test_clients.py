@@ -1,6 +1,7 @@
 """The adapters against stand-ins. real/ has the real clients."""
 
 import itertools
+import json
 import re
 import sys
 from types import ModuleType, SimpleNamespace
@@ -12,7 +13,7 @@ import voltur
 from alphafold.model import modules
 from support import ROOT, python
 from voltur._cli import main as cli
-from voltur._clients import colabdesign_layers
+from voltur._clients import colabdesign_layers, haiku_modules
 from voltur._runtime import loader
 
 COLABDESIGN = "colabdesign.af.alphafold.model"
@@ -101,8 +102,8 @@ def tokamax(stand_in):
 def colabdesign(stand_in):
     """Its modules, as classes that have only the arguments of the real ones."""
     files = {name: stand_in(f"{COLABDESIGN}.{name}") for name in ("modules", "common_modules")}
-    for (file, name), (_, arguments) in colabdesign_layers.LAYERS.items():
-        call = eval(f"lambda self, {', '.join(arguments)}: 'its own'")
+    for (file, name), layer in colabdesign_layers.LAYERS.items():
+        call = eval(f"lambda {', '.join(haiku_modules.arguments(layer))}: 'its own'")
         setattr(files[file], name, type(name, (), {"__call__": call}))
     return files["modules"]
 
@@ -205,3 +206,31 @@ def test_an_unknown_or_missing_colabfold_is_not_run(colabfold, monkeypatch, caps
     cure = re.search("`(pip install .*?)`", capsys.readouterr().err)[1]
     assert cure in (ROOT / "docs/clients.md").read_text()
     assert not colabfold.runs
+
+
+SCRIPT = """
+import json, os, sys, tokamax
+is_ours = hasattr(tokamax.gated_linear_unit, "__wrapped__")
+print(json.dumps([__name__, sys.argv[1:], os.environ["XLA_FLAGS"], is_ours]))
+"""
+PASS = "--xla_disable_hlo_passes=custom-kernel-fusion-rewriter"
+
+
+@pytest.mark.parametrize(
+    ("own", "flags"),
+    [("", PASS), (PASS, PASS), ("-a --xla_disable_hlo_passes=b -c", f"-a {PASS},b -c")],
+)
+@pytest.mark.parametrize("path", [[], ["run_alphafold.py"]])
+def test_alphafold3_gets_its_flags(tokamax, tmp_path, monkeypatch, capsys, path, own, flags):
+    (tmp_path / "run_alphafold.py").write_text(SCRIPT)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XLA_FLAGS", own)
+    assert cli.main(["alphafold3", *path, "--help", "a b.py"]) == 0
+    arguments = ["--flash_attention_implementation=xla", "--help", "a b.py"]
+    assert json.loads(capsys.readouterr().out) == ["__main__", arguments, flags, True]
+
+
+def test_alphafold3_without_its_script(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["alphafold3", "--json_path=a.py"]) == 1
+    assert "found no run_alphafold.py" in capsys.readouterr().err

@@ -8,6 +8,8 @@ import voltur
 from voltur._cli import bench, check, demo, doctor, launcher, run
 from voltur._runtime import dispatch
 
+_LAUNCHERS = {"colabfold": launcher.run_colabfold, "alphafold3": launcher.run_alphafold3}
+
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="voltur", description=voltur.__doc__)
@@ -50,6 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser(
         "colabfold", help="Run colabfold_batch, with its arguments, on the kernels."
     )
+    commands.add_parser(
+        "alphafold3", help="Run run_alphafold.py, with its arguments, on the kernels."
+    )
     return parser
 
 
@@ -68,18 +73,18 @@ def _run(args: argparse.Namespace) -> int:
     return bench.main(args.words, names, args.json)
 
 
-def _colabfold(arguments: Sequence[str]) -> int:
+def _launch(client: str, arguments: Sequence[str]) -> int:
     try:
-        return launcher.main(arguments)
-    except (voltur.Unsupported, ImportError) as error:
-        print(f"voltur colabfold: {error}", file=sys.stderr)
+        return _LAUNCHERS[client](arguments)
+    except (voltur.Unsupported, ImportError, FileNotFoundError) as error:
+        print(f"voltur {client}: {error}", file=sys.stderr)
         return 1
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if argv and argv[0] == "colabfold":  # argparse would keep some options, such as --help
-        return _colabfold(argv[1:])
+    if argv and argv[0] in _LAUNCHERS:  # argparse would keep some options, such as --help
+        return _launch(argv[0], argv[1:])
     if argv and argv[0] == "run":
         run.main(argv[1:])
     args = _parser().parse_args(argv)

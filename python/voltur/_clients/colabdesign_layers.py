@@ -1,12 +1,5 @@
-"""ColabDesign's Haiku modules as calls of ours.
+"""ColabDesign's Haiku modules as calls of ours; see `haiku_modules.with_layer`."""
 
-A layer takes the module, an implementation and the module's arguments, and reads the parameters
-under ColabDesign's names. It gives None, before it reads any, for a variant that we lack.
-"""
-
-import functools
-import inspect
-from collections.abc import Callable
 from typing import Any
 
 import haiku as hk
@@ -14,21 +7,22 @@ import jax
 import jax.numpy as jnp
 
 from voltur._clients import haiku_modules
+from voltur._clients.haiku_modules import DIRECTIONS, Layer
 from voltur._ops import norm
 from voltur._ops.alphafold import modules, outer_product
-from voltur._runtime import dispatch
-
-Layer = Callable[..., jax.Array | None]
-
-_DIRECTIONS = {"ikc,jkc->ijc": "outgoing", "kjc,kic->ijc": "incoming"}
-_NODES = {"per_row": "starting", "per_column": "ending"}
 
 
 def _weights(name: str, *shape: int) -> Any:
     return hk.get_parameter(name, shape, jnp.bfloat16)
 
 
-_linear = functools.partial(haiku_modules.linear, dtype=jnp.bfloat16)
+def _linear(scope: str, inputs: int, outputs: int) -> tuple[Any, Any]:
+    return haiku_modules.linear(scope, inputs, outputs, jnp.bfloat16)
+
+
+def _pair_mask(module: Any, mask: jax.Array) -> Any:
+    """The gamma branch, which has this setting, may mask pairs that others read."""
+    return modules.Hiding(mask) if "use_dgram_pred" in module.global_config else mask
 
 
 def _attention_parameters(config: Any, width: int) -> dict[str, Any] | None:
@@ -57,12 +51,12 @@ def _layer_norm(module: Any, name: str | None, x: jax.Array) -> jax.Array | None
     return norm.layer_norm(x, scale, offset, eps=module.eps, implementation=name)
 
 
-def _transition(module: Any, name: str | None, x: jax.Array, mask: jax.Array) -> jax.Array:
+def _transition(module: Any, name: str | None, act: jax.Array, mask: jax.Array) -> jax.Array:
     """ColabDesign's ignores the mask too."""
-    width = x.shape[-1]
+    width = act.shape[-1]
     hidden = int(width * module.config.num_intermediate_factor)
     return modules.transition(
-        x,
+        act,
         *haiku_modules.norm("input_layer_norm", width),
         *_linear("transition1", width, hidden),
         *_linear("transition2", hidden, width),
@@ -71,10 +65,10 @@ def _transition(module: Any, name: str | None, x: jax.Array, mask: jax.Array) ->
 
 
 def _triangle_multiplication(
-    module: Any, name: str | None, x: jax.Array, mask: jax.Array
+    module: Any, name: str | None, left_act: jax.Array, left_mask: jax.Array
 ) -> jax.Array | None:
-    config, width = module.config, x.shape[-1]
-    if config.equation not in _DIRECTIONS:
+    config, width = module.config, left_act.shape[-1]
+    if config.equation not in DIRECTIONS:
         return None
     hidden, fused = config.num_intermediate_channel, config.fuse_projection_weights
 
@@ -94,69 +88,72 @@ def _triangle_multiplication(
     p["center_scale"], p["center_offset"] = haiku_modules.norm(center, hidden)
     p["wo"], p["bo"] = _linear("output_projection", hidden, width)
     p["output_wg"], p["output_bg"] = _linear("gating_linear", width, width)
-    direction = _DIRECTIONS[config.equation]
-    return modules.triangle_multiplication(x, mask, direction=direction, implementation=name, **p)
+    direction = DIRECTIONS[config.equation]
+    return modules.triangle_multiplication(
+        left_act, _pair_mask(module, left_mask), direction=direction, implementation=name, **p
+    )
 
 
 def _triangle_attention(
-    module: Any, name: str | None, x: jax.Array, mask: jax.Array
+    module: Any, name: str | None, pair_act: jax.Array, pair_mask: jax.Array
 ) -> jax.Array | None:
-    config, width = module.config, x.shape[-1]
+    config, width = module.config, pair_act.shape[-1]
     if (p := _attention_parameters(config, width)) is None:
         return None
-    wb, node = _weights("feat_2d_weights", width, config.num_head), _NODES[config.orientation]
-    return modules.triangle_attention(x, mask, node=node, wb=wb, implementation=name, **p)
+    p["wb"] = _weights("feat_2d_weights", width, config.num_head)
+    mask, column = _pair_mask(module, pair_mask), config.orientation == "per_column"
+    return modules.self_attention(pair_act, mask, None, column=column, implementation=name, **p)
 
 
 def _row_attention(
-    module: Any, name: str | None, msa: jax.Array, mask: jax.Array, pair: jax.Array
+    module: Any,
+    name: str | None,
+    msa_act: jax.Array,
+    msa_mask: jax.Array,
+    pair_act: jax.Array,
+    pair_mask: jax.Array | None = None,
 ) -> jax.Array | None:
-    config, width = module.config, pair.shape[-1]
-    if pair.dtype != msa.dtype or (p := _attention_parameters(config, msa.shape[-1])) is None:
+    """Only the gamma branch has the last argument."""
+    config, width = module.config, pair_act.shape[-1]
+    if pair_act.dtype != msa_act.dtype:
+        return None
+    if (p := _attention_parameters(config, msa_act.shape[-1])) is None:
         return None
     wb = _weights("feat_2d_weights", width, config.num_head)
     bias = modules.pair_bias(
-        pair, *haiku_modules.norm("feat_2d_norm", width), wb, implementation=name
+        pair_act, *haiku_modules.norm("feat_2d_norm", width), wb, implementation=name
     )
-    return modules.self_attention(msa, mask, bias, column=False, implementation=name, **p)
+    if pair_mask is not None:
+        bias += (1e9 * (pair_mask - 1.0)).astype(bias.dtype)
+    return modules.self_attention(msa_act, msa_mask, bias, column=False, implementation=name, **p)
 
 
 def _column_attention(
-    module: Any, name: str | None, msa: jax.Array, mask: jax.Array
+    module: Any, name: str | None, msa_act: jax.Array, msa_mask: jax.Array
 ) -> jax.Array | None:
-    if (p := _attention_parameters(module.config, msa.shape[-1])) is None:
+    if (p := _attention_parameters(module.config, msa_act.shape[-1])) is None:
         return None
-    return modules.self_attention(msa, mask, None, column=True, implementation=name, **p)
+    return modules.self_attention(msa_act, msa_mask, None, column=True, implementation=name, **p)
 
 
 def _outer_product_mean(
-    module: Any, name: str | None, msa: jax.Array, mask: jax.Array
-) -> jax.Array:
-    p = haiku_modules.outer_product_mean(module, msa)
-    return outer_product.outer_product_mean(msa, mask, implementation=name, **p)
+    module: Any, name: str | None, act: jax.Array, mask: Any
+) -> jax.Array | None:
+    """The gamma branch passes a dict, which may also mask the covariances."""
+    masks = mask if isinstance(mask, dict) else {"msa": mask}
+    if masks.get("cov") is not None:
+        return None
+    p = haiku_modules.outer_product_mean(module, act)
+    return outer_product.outer_product_mean(act, masks["msa"], implementation=name, **p)
 
 
-# For each (file, class) of ColabDesign's: our layer, and the arguments of the class's __call__.
-LAYERS: dict[tuple[str, str], tuple[Layer, list[str]]] = {
-    ("common_modules", "LayerNorm"): (_layer_norm, ["x"]),
-    ("modules", "Transition"): (_transition, ["act", "mask"]),
-    ("modules", "TriangleMultiplication"): (_triangle_multiplication, ["left_act", "left_mask"]),
-    ("modules", "TriangleAttention"): (_triangle_attention, ["pair_act", "pair_mask"]),
-    ("modules", "MSARowAttentionWithPairBias"): (
-        _row_attention,
-        ["msa_act", "msa_mask", "pair_act"],
-    ),
-    ("modules", "MSAColumnAttention"): (_column_attention, ["msa_act", "msa_mask"]),
-    ("modules", "OuterProductMean"): (_outer_product_mean, ["act", "mask"]),
+# By ColabDesign's file and class.
+LAYERS: dict[tuple[str, str], Layer] = {
+    ("common_modules", "LayerNorm"): _layer_norm,
+    ("modules", "Transition"): _transition,
+    ("modules", "TriangleMultiplication"): _triangle_multiplication,
+    ("modules", "TriangleAttention"): _triangle_attention,
+    ("modules", "MSARowAttentionWithPairBias"): _row_attention,
+    ("modules", "MSAColumnAttention"): _column_attention,
+    ("modules", "OuterProductMean"): _outer_product_mean,
 }
-
-
-def subclass(base: Any, layer: Layer, implementation: str | None) -> Any:
-    def ours(*args: Any, **options: Any) -> jax.Array | None:
-        module, x, *rest = inspect.signature(base.__call__).bind(*args, **options).args
-        name = dispatch.requested(implementation)
-        if x.dtype != jnp.bfloat16 or dispatch.choose("ColabDesign", name) is None:
-            return None
-        return layer(module, name, x, *rest)
-
-    return haiku_modules.subclass(base, ours)

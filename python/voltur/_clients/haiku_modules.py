@@ -1,12 +1,23 @@
-"""Reads AlphaFold2's parameters inside its Haiku modules, and stands in for their code."""
+"""Reads AlphaFold's parameters inside its Haiku modules, and stands in for their code."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Collection
+from types import ModuleType
 from typing import Any
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
+
+from voltur._clients import loading
+from voltur._runtime import dispatch
+
+# It takes a module, an implementation, and the module's arguments under the client's names. It
+# gives None, before it reads any parameter, for a variant that we lack.
+Layer = Callable[..., jax.Array | None]
+
+DIRECTIONS = {"ikc,jkc->ijc": "outgoing", "kjc,kic->ijc": "incoming"}
 
 
 def scale_and_offset(width: int) -> tuple[Any, Any]:
@@ -19,24 +30,21 @@ def norm(scope: str, width: int) -> tuple[Any, Any]:
         return scale_and_offset(width)
 
 
-def linear(scope: str, inputs: int, outputs: int, dtype: Any) -> tuple[Any, Any]:
+def linear(
+    scope: str, inputs: int, outputs: int, dtype: Any, biased: bool = True
+) -> tuple[Any, Any]:
     with hk.name_scope(scope):
-        return hk.get_parameter("weights", (inputs, outputs), dtype), hk.get_parameter(
-            "bias", (outputs,), dtype
-        )
+        weights = hk.get_parameter("weights", (inputs, outputs), dtype)
+        return weights, hk.get_parameter("bias", (outputs,), dtype) if biased else None
 
 
-def outer_product_mean(module: Any, msa: jax.Array) -> dict[str, Any]:
-    width, outer, outputs = (
-        msa.shape[-1],
-        module.config.num_outer_channel,
-        module.num_output_channel,
-    )
-    p = {"wo": hk.get_parameter("output_w", (outer, outer, outputs), msa.dtype)}
-    p["bo"] = hk.get_parameter("output_b", (outputs,), msa.dtype)
+def outer_product_mean(module: Any, msa: jax.Array, biased: bool = True) -> dict[str, Any]:
+    width, outer = msa.shape[-1], module.config.num_outer_channel
+    p = {"wo": hk.get_parameter("output_w", (outer, outer, module.num_output_channel), msa.dtype)}
+    p["bo"] = hk.get_parameter("output_b", (module.num_output_channel,), msa.dtype)
     p["scale"], p["offset"] = norm("layer_norm_input", width)
-    p["lw"], p["lb"] = linear("left_projection", width, outer, msa.dtype)
-    p["rw"], p["rb"] = linear("right_projection", width, outer, msa.dtype)
+    p["lw"], p["lb"] = linear("left_projection", width, outer, msa.dtype, biased)
+    p["rw"], p["rb"] = linear("right_projection", width, outer, msa.dtype, biased)
     return p
 
 
@@ -53,3 +61,30 @@ def subclass(base: Any, ours: Callable[..., jax.Array | None]) -> Any:
         return base.__call__(*args, **options) if result is None else result
 
     return type(base)(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
+
+
+def arguments(layer: Layer) -> list[str]:
+    """Those of a client's `__call__`."""
+    return ["self", *list(inspect.signature(layer).parameters)[2:]]
+
+
+def fits(file: ModuleType, name: str, layer: Layer) -> bool:
+    """Whether the class takes the layer's arguments. It may lack those that have a default."""
+    theirs = loading.parameters(file, f"{name}.__call__")
+    least = len(arguments(layer)) - len(layer.__defaults__ or ())
+    return theirs == arguments(layer)[: max(len(theirs), least)]
+
+
+def with_layer(
+    client: str, base: Any, layer: Layer, implementation: str | None, dtypes: Collection[str]
+) -> Any:
+    """A module that runs the layer on activations of these dtypes, where there is a library."""
+
+    def ours(module: Any, /, *args: Any, **options: Any) -> jax.Array | None:
+        x = args[0] if args else options[arguments(layer)[1]]
+        name = dispatch.requested(implementation)
+        if x.dtype.name not in dtypes or dispatch.choose(client, name) is None:
+            return None
+        return layer(module, name, *args, **options)
+
+    return subclass(base, ours)

@@ -76,7 +76,7 @@ class Target:
 
     @property
     def platform(self) -> str:
-        return "cuda" if self.name is None else dispatch.LIBRARIES[self.name].platform
+        return dispatch.LIBRARIES[self.name].platform if self.name in dispatch.LIBRARIES else "cuda"
 
     @property
     def matmuls(self) -> Choice | None:

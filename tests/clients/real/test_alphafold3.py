@@ -1,8 +1,12 @@
 import functools
+import os
+import re
+import subprocess
 import sys
 import warnings
-from unittest import mock
+from pathlib import Path
 
+import af3
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -10,14 +14,15 @@ import numpy as np
 import pytest
 import tokamax
 import voltur
+from absl import flags
 from support import Unnamed, assert_close, normal, python
 from voltur._testing import oracle
 from weights import random_parameters
 
-# It reads a file that only a download makes, and the network's blocks do not use it.
-sys.modules["alphafold3.constants.chemical_component_sets"] = mock.MagicMock()
+af3.write_dictionary()
+flags.FLAGS.mark_as_parsed()  # or tokamax would read the arguments of pytest
 
-from alphafold3.model import model_config  # noqa: E402
+from alphafold3.model import model, model_config, params  # noqa: E402
 from alphafold3.model.components import utils  # noqa: E402
 from alphafold3.model.network import diffusion_transformer, modules  # noqa: E402
 
@@ -71,11 +76,8 @@ def test_weights_may_be_a_pair_and_the_library_unnamed(monkeypatch, rng):
 
 
 OTHER_CALLS = {
-    "float32 attention": lambda x, w: tokamax.dot_product_attention(*widened(x, x, x)),
-    "a soft cap": lambda x, w: tokamax.dot_product_attention(x, x, x, logits_soft_cap=2.0),
     "a precision": lambda x, w: tokamax.dot_product_attention(x, x, x, precision="highest"),
-    "a wide head": lambda x, w: tokamax.dot_product_attention(*[jnp.tile(x, 32)] * 3),
-    "float32 gate": lambda x, w: tokamax.gated_linear_unit(*widened(x, w), activation=jax.nn.swish),
+    "a wide head": lambda x, w: tokamax.dot_product_attention(*[jnp.tile(x, 64)] * 3),
     "tanh": lambda x, w: tokamax.gated_linear_unit(x, w, activation=jnp.tanh),
     "no activation": lambda x, w: tokamax.gated_linear_unit(x, w),
 }
@@ -107,44 +109,122 @@ assert not xla_bridge.backends_are_initialized()
 """)
 
 
-def pairformer(dtype):
+LIVE = np.arange(21) < 18
+# Those of alphafold3-colabfold. DeepMind's release has only its own.
+MODELS = getattr(model_config, "MODELS", ["alphafold3"])
+FUSED = ["alphafold3", "openbind0", "openfold3", "protenix1", "protenix2", "boltz2"]
+
+
+def block(stack, name, dtype):
     settings = model_config.GlobalConfig(flash_attention_implementation="xla")
+    if name != "alphafold3":
+        settings.model = name
     config = modules.PairFormerIteration.Config(
         num_layer=1,
         single_attention=diffusion_transformer.SelfAttentionConfig(),
         single_transition=modules.TransitionBlock.Config(),
     )
 
-    def forward(pair, single, live):
-        pair, single, live = (x.astype(dtype) for x in (pair, single, live))
+    def forward(pair, single, msa):
+        pair, single, msa, live = (jnp.asarray(x, dtype) for x in (pair, single, msa, LIVE))
+        masks = {"pair": jnp.outer(live, live), "msa": jnp.outer(jnp.arange(40) < 37, live)}
         with utils.bfloat16_context():
-            block = modules.PairFormerIteration(config, settings, with_single=True, name="block")
-            return block(pair, jnp.outer(live, live), single, live)
+            if stack == "pairformer":
+                module = modules.PairFormerIteration(config, settings, True, name="block")
+                pair, other = module(pair, masks["pair"], single, live)
+            else:
+                module = modules.EvoformerIteration(modules.EvoformerIteration.Config(), settings)
+                results = module({"msa": msa, "pair": pair}, masks)
+                pair, other = results["pair"], results["msa"][:37].swapaxes(0, 1)
+        return pair[:18, :18], other[:18]
 
     return hk.transform(forward)
 
 
-def test_a_pairformer_block_is_as_near_to_float32_as_its_own_bfloat16(kernels, rng):
-    live = np.arange(21) < 18
-    args = jax.random.key(0), bfloat16(rng, 21, 21, 128), bfloat16(rng, 21, 384), live
-    args = random_parameters(jax.eval_shape(pairformer("float32").init, *args)), *args
+def check_block(kernels, rng, stack, name):
+    """It is as near to float32 as the model's own bfloat16. Gives the names of the handlers."""
+    shapes = (21, 21, 128), (21, 384), (40, 21, 64)
+    args = jax.random.key(0), *(bfloat16(rng, *shape) for shape in shapes)
+    args = random_parameters(jax.eval_shape(block(stack, name, "float32").init, *args)), *args
+    expected = jax.jit(block(stack, name, "float32").apply)(*args)
 
     def errors(results):
-        return np.array(
-            [
-                oracle.relative_error(np.asarray(got)[where], np.asarray(want)[where])
-                for got, want, where in zip(
-                    results, expected, (np.outer(live, live), live), strict=True
-                )
-            ]
-        )
+        return np.array(list(map(oracle.relative_error, results, expected)))
 
-    expected = jax.jit(pairformer("float32").apply)(*args)
-    theirs = errors(jax.jit(pairformer("bfloat16").apply)(*args))
+    theirs = errors(jax.jit(block(stack, name, "bfloat16").apply)(*args))
     with voltur.alphafold3.install(kernels.name):
-        program = kernels.compile(pairformer("bfloat16").apply, *args)
-    for handler, count in {"attention": 2, "gated_dual_proj": 4}.items():
-        assert program.as_text().count(f"_{handler}_v") >= count
+        program = kernels.compile(block(stack, name, "bfloat16").apply, *args)
     ours = errors(program(*args))
-    print(f"pair and single: {ours} on the kernels, {theirs} without")
+    print(f"{name}'s {stack}: {ours} on the kernels, {theirs} without")
     assert (ours <= 1.1 * theirs).all()
+    return re.findall(r'custom_call_target="voltur_\w+?_host_(\w+)_v', program.as_text())
+
+
+@pytest.mark.parametrize("stack", ["pairformer", "msa"])
+def test_a_block_is_fused(kernels, rng, stack):
+    handlers = check_block(kernels, rng, stack, "alphafold3")
+    assert handlers.count("triangle_output") == 2
+    assert handlers.count("attention") == 2 + (stack == "pairformer")
+    assert "transition" in handlers
+
+
+@pytest.mark.parametrize("stack", ["pairformer", "msa"])
+@pytest.mark.parametrize(
+    "name", sorted({*FUSED[1:], "chai1", "rosettafold3", "helixfold3"} & {*MODELS})
+)
+def test_the_other_models_of_the_fork(host, rng, stack, name):
+    handlers = check_block(host, rng, stack, name)
+    assert "attention" in handlers
+    assert ("triangle_output" in handlers) == (name in FUSED)
+
+
+QUERY, TOKENS = af3.query(21, 40), 24
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds a query, and a file of random parameters."""
+    folder = tmp_path_factory.mktemp("fold")
+    (folder / "query.json").write_text(QUERY)
+    config = af3.shorten(model.Model.Config())
+    config.global_config.flash_attention_implementation = "xla"
+    network = hk.transform(lambda batch: model.Model(config)(batch))
+    shapes = jax.eval_shape(network.init, jax.random.key(0), af3.features(QUERY, TOKENS))
+    arrays = random_parameters(shapes) | {"__meta__": {"__identifier__": np.zeros(64, "uint8")}}
+    records = (params.encode_record(m, n, x) for m, own in arrays.items() for n, x in own.items())
+    (folder / "random.bin").write_bytes(b"".join(records))
+    return folder
+
+
+def fold(folder, mode, **environment):
+    """Gives the pair embeddings, and the atoms' positions."""
+    script = Path(os.environ["CLIENT_SOURCE"], "run_alphafold.py")
+    options = [
+        *("--json_path=query.json", "--model_dir=.", f"--output_dir={mode}", "--save_embeddings"),
+        *("--norun_data_pipeline", "--jax_backend=cpu", f"--buckets={TOKENS}"),
+        *("--num_recycles=1", "--num_diffusion_samples=2"),
+    ]
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("fold3.py"), mode, script, *options],
+        cwd=folder,
+        env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "voltur:" not in done.stderr
+    (embeddings,) = (folder / mode).rglob("*embeddings.npz")
+    (structure,) = (folder / mode).rglob("*sample-0_model.cif")
+    atoms = [x.split()[10:13] for x in structure.read_text().splitlines() if x.startswith("ATOM")]
+    return np.load(embeddings)["pair_embeddings"], np.array(atoms, float)
+
+
+def test_the_command_goes_from_a_query_to_a_structure(folder):
+    ours = fold(folder, "voltur", VOLTUR_IMPLEMENTATION="sm75-host", JAX_DUMP_IR_TO="programs")
+    expected, theirs = fold(folder, "float32"), fold(folder, "stock")
+    ours, theirs = (np.array([*map(oracle.relative_error, x, expected)]) for x in (ours, theirs))
+    print(f"pair and positions: {ours} on the kernels, {theirs} without")
+    assert (ours <= 1.5 * theirs).all()
+    text = "".join(path.read_text() for path in folder.glob("programs/*.mlir"))
+    for handler in ("attention", "transition", "triangle_output", "matmul_shallow"):
+        assert f"@voltur_sm75_host_{handler}_v" in text

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,17 @@ from voltur._runtime import call, dispatch, precisions
 from voltur._runtime.batching import present
 
 Maybe = ArrayLike | None
+
+
+class Hiding(NamedTuple):
+    """A mask that only hides pairs from the others. They get their own updates as if live."""
+
+    mask: jax.Array
+
+
+def _unwrapped(mask: Maybe | Hiding) -> tuple[Maybe, bool]:
+    """The mask, and whether a masked pair gives zeros."""
+    return (mask.mask, False) if isinstance(mask, Hiding) else (mask, True)
 
 
 def _live(mask: Maybe, x: jax.Array) -> jax.Array | None:
@@ -135,6 +147,7 @@ def triangle_multiplication(
         implementation: None, "xla", "sm70", "sm75", "sm80", or one of those three with "-host".
     """
     outgoing = checks.one_of("direction", direction, ("outgoing", "incoming")) == "outgoing"
+    mask, zeroes = _unwrapped(mask)
     s = Shapes()
     x, norm = s.normalised(x, scale, offset, "... N N depth")
     width = "depth" if add_input else "width"
@@ -154,7 +167,7 @@ def triangle_multiplication(
         (z,) = call.run(product, implementation, Factors(*sides))
         return fused.trimul_epilogue_ln(
             *(z, x, *norm, center_scale, center_offset),
-            *(wo, bo, output_wg, output_bg, _live(mask, x)),
+            *(wo, bo, output_wg, output_bg, _live(mask, x) if zeroes else None),
             eps=eps,
             add_input=add_input,
             implementation=implementation,
@@ -166,7 +179,7 @@ def triangle_multiplication(
 @call.on_behalf_of("self_attention")
 def self_attention(
     x: jax.Array,
-    mask: jax.Array | None,
+    mask: Maybe | Hiding,
     bias: jax.Array | None,
     *,
     column: bool,
@@ -180,11 +193,15 @@ def self_attention(
     wo: ArrayLike,
     bo: Maybe,
     wb: Maybe = None,
+    transposes_bias: bool = True,
     eps: float = 1e-5,
     add_input: bool = False,
     implementation: str | None = None,
 ) -> jax.Array:
-    """Gated attention along the rows or columns of x [X, Y, depth]. `wb` makes the bias from x."""
+    """Gated attention along the rows or columns of x [X, Y, depth].
+
+    `wb` makes the bias from x. For columns, AlphaFold2 transposes that, and AlphaFold3 does not.
+    """
     s = Shapes()
     x, norm = s.normalised(x, scale, offset, "X Y depth")
     named = {"wq": wq, "wk": wk, "wv": wv} | ({} if wg is None else {"wg": wg})
@@ -194,7 +211,9 @@ def self_attention(
     bg = s.optional("bg", bg, "heads dim")
     if bg is not None and wg is None:
         raise ValueError("bg came without wg; expected both or only wg")
-    live = needed = _live(mask, x)
+    mask, zeroes = _unwrapped(mask)
+    visible = _live(mask, x)
+    live = needed = visible if zeroes else None
     if wb is not None:
         wb = s.weights("wb", wb, "depth heads")
         if live is not None:  # a dead pair still biases the live pairs that share its two residues
@@ -208,11 +227,11 @@ def self_attention(
     )
     output = fused.packed_attention(
         present(p).reshape(*x.shape[:2], slots, heads, dim),
-        bias if own is None else own.swapaxes(1, 2) if column else own,
-        live.T if column and live is not None else live,
+        bias if own is None else own.swapaxes(1, 2) if column and transposes_bias else own,
+        visible.T if column and visible is not None else visible,
         sm_scale=max(dim, 1) ** -0.5,
         column=column,
-        trim=True,
+        trim=zeroes,
         implementation=implementation,
     )
     return fused.output_projection(
