@@ -37,7 +37,7 @@ for client in "$@"; do
   deepmind)
     tests=alphafold3
     checkout "$source" google-deepmind/alphafold3 v3.0.4 run_alphafold.py src ':!*.pkl'
-    ln -sf "$folder"/lib/*/site-packages/alphafold3/cpp.*.so "$source/src/alphafold3"
+    ln -sf "$folder"/lib/*/site-packages/alphafold3/{cpp.*.so,*.md} "$source/src/alphafold3"
     ;;
   gamma)
     tests=colabdesign

@@ -13,7 +13,6 @@ from voltur._clients import loading as _loading
 from voltur._ops.attention import dot_product as _attention
 from voltur._ops.attention import stock as _stock
 from voltur._ops.gemm import gated as _projection
-from voltur._rewrite import imports as _imports
 from voltur._rewrite import install as _install
 from voltur._rewrite import installation as _installation
 from voltur._rewrite import target as _target
@@ -120,7 +119,5 @@ def install(implementation: str | None = None) -> _installation.Installation:
         (tokamax, name, _prefer(ours, _installation.original(tokamax, name), implementation))
         for name, (ours, _) in _ADAPTERS.items()
     )
-    installation._afterwards.append(
-        _imports.when_imported(_MODULES, lambda x: installation._add(_fused(x, implementation)))
-    )
+    installation._add_on_import(_MODULES, lambda modules: _fused(modules, implementation))
     return installation

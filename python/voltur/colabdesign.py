@@ -24,7 +24,7 @@ def install(implementation: str | None = None) -> _installation.Installation:
     files = {n: _loading.load(f"{_PACKAGE}.{n}", _CURE) for n in ("modules", "common_modules")}
     haiku_modules, layers = (  # which need Haiku
         importlib.import_module(f"voltur._clients.{x}")
-        for x in ("haiku_modules", "colabdesign_layers")
+        for x in ("haiku_modules", "alphafold2_layers")
     )
     changes = []
     for (file, name), layer in layers.LAYERS.items():

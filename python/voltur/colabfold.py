@@ -296,4 +296,6 @@ def install(implementation: str | None = None) -> Installation:
     """
     _dispatch.requested(implementation)
     selectors = {name: globals()[name] for name in _SELECTORS}
-    return _installation.replace(_colabfold_patches.changes(selectors, implementation))
+    installation = _installation.replace(_colabfold_patches.changes(selectors, implementation))
+    installation._add_on_import("colabfold.batch", _colabfold_patches.fast_by_default)
+    return installation

@@ -13,7 +13,7 @@ import voltur
 from alphafold.model import modules
 from support import ROOT, python
 from voltur._cli import main as cli
-from voltur._clients import colabdesign_layers, haiku_modules
+from voltur._clients import alphafold2_layers, haiku_modules
 from voltur._runtime import loader
 
 COLABDESIGN = "colabdesign.af.alphafold.model"
@@ -102,7 +102,7 @@ def tokamax(stand_in):
 def colabdesign(stand_in):
     """Its modules, as classes that have only the arguments of the real ones."""
     files = {name: stand_in(f"{COLABDESIGN}.{name}") for name in ("modules", "common_modules")}
-    for (file, name), layer in colabdesign_layers.LAYERS.items():
+    for (file, name), layer in alphafold2_layers.LAYERS.items():
         call = eval(f"lambda {', '.join(haiku_modules.arguments(layer))}: 'its own'")
         setattr(files[file], name, type(name, (), {"__call__": call}))
     return files["modules"]

@@ -143,6 +143,32 @@ def two_kinds_of_mask(q, k, v):
     return mix(softmax(jnp.where(np.tri(LENGTH, dtype=bool), s, -1e30)), v)
 
 
+def _alphafold(live, bound, q, k, v):
+    """Six rows share the pair bias."""
+    q, k, v = (jnp.concatenate([x, -x, x[::-1]]) for x in (q, k, v))
+    s = scores(q, k) + (1e9 * (live - 1.0)).astype(q.dtype) + BIAS.astype(q.dtype)
+    return mix(softmax(jnp.clip(s, -bound, bound) if bound else s), v)
+
+
+_LIVE = 1.0 * (np.arange(LENGTH) < np.array([24, 20, 0, 7, 24, 1])[:, None, None, None])
+
+
+def clipped(q, k, v):
+    return _alphafold(_LIVE, 1e8, q, k, v)
+
+
+def clipped_with_a_bias_of_the_keys(q, k, v):
+    return _alphafold(_LIVE + 1e-9 * (np.arange(LENGTH) % 3), 1e8, q, k, v)
+
+
+def two_biases(q, k, v):
+    return _alphafold(np.maximum(_LIVE, np.arange(LENGTH) == 5), None, q, k, v)
+
+
+def clipped_from_above(q, k, v):
+    return mix(softmax(jnp.minimum(scores(q, k) + 1e9 * (BIAS > 2) * BIAS, 1e8)), v)
+
+
 def decoding(q, k, v):
     return mix(softmax(jnp.where(MASK[:, :, 9:10], scores(q[:, :1], k), -1e4)), v)
 
@@ -159,7 +185,7 @@ ATTENTION = [
     ),
     *(flax_linen_float32_softmax, flax_nnx_groups_and_dropout, jax_nn, by_head_with_dropout),
     *(cleared_after_the_softmax, capped_groups, one_key_head, flax_head_mask, flax_float32_scores),
-    decoding,
+    *(clipped, clipped_with_a_bias_of_the_keys, two_biases, clipped_from_above, decoding),
 ]
 
 
@@ -181,6 +207,9 @@ LOOKALIKES = {
     "a sum on the wrong axis": _summed_across,
     "a sum of other terms": _shifted_by_key,
     "a small fill": lambda q, k, v: mix(softmax(jnp.where(MASK, scores(q, k), -5)), v),
+    "a tight clip": lambda q, k, v: mix(softmax(jnp.clip(scores(q, k), -1, 1)), v),
+    "a bias after a clip": lambda q, k, v: mix(softmax(scores(q, k).clip(-1e8) + BIAS), v),
+    "clipped weights": lambda q, k, v: mix(jnp.minimum(softmax(scores(q, k)), 0.1), v),
     "a cap after the bias": lambda q, k, v: mix(softmax(jnp.tanh(scores(q, k) + BIAS)), v),
     "scores times an array": lambda q, k, v: mix(softmax(scores(q, k) * BIAS), v),
     "weights times an array": lambda q, k, v: mix(softmax(scores(q, k)) * BIAS, v),

@@ -10,6 +10,7 @@ from pathlib import Path
 from voltur import alphafold3, colabfold
 from voltur._clients import loading
 from voltur._rewrite import installation
+from voltur._runtime.errors import Unsupported
 
 _CURE = 'Run `pip install "colabfold[alphafold]==1.6.3" "jax[cuda12]"`.'
 _SCRIPT = "run_alphafold.py"
@@ -42,7 +43,7 @@ def _script() -> Path:
     for folder in folders:
         if (folder / _SCRIPT).is_file():
             return folder / _SCRIPT
-    raise FileNotFoundError(
+    raise Unsupported(
         f"found no {_SCRIPT}. Run this in AlphaFold3's folder, or give the script's path first."
     )
 
@@ -58,7 +59,9 @@ def _with_required_flag(flags: str) -> str:
 
 def run_alphafold3(arguments: Sequence[str]) -> int:
     is_given = bool(arguments) and arguments[0].endswith(".py") and arguments[0][0] != "-"
-    script = Path(arguments[0]).resolve(strict=True) if is_given else _script()
+    script = Path(arguments[0]).resolve() if is_given else _script()
+    if not script.is_file():
+        raise Unsupported(f"there is no file {script}.")
     os.environ["XLA_FLAGS"] = _with_required_flag(os.environ.get("XLA_FLAGS", ""))
     # AlphaFold3 asks for this on the old cards too. Its attention is ours with any of tokamax's.
     command = [str(script), "--flash_attention_implementation=xla", *arguments[is_given:]]

@@ -76,7 +76,7 @@ def _run(args: argparse.Namespace) -> int:
 def _launch(client: str, arguments: Sequence[str]) -> int:
     try:
         return _LAUNCHERS[client](arguments)
-    except (voltur.Unsupported, ImportError, FileNotFoundError) as error:
+    except (voltur.Unsupported, ImportError) as error:
         print(f"voltur {client}: {error}", file=sys.stderr)
         return 1
 

@@ -14,7 +14,6 @@ from typing import Any, Protocol
 import jax
 
 from voltur._clients import loading
-from voltur._ops.alphafold import outer_product
 from voltur._rewrite import installation
 from voltur._runtime import devices, dispatch
 from voltur._runtime.errors import Unsupported
@@ -71,31 +70,20 @@ def _register_ffi_targets(global_config: Config, *, implementation: str | None) 
     dispatch.choose("ColabFold", implementation_for(global_config, implementation))
 
 
-def _outer_product_mean(model: ModuleType, opm_update: Function, implementation: str | None) -> Any:
-    """No selector reaches a deep MSA's, which the model takes through a float32 matmul."""
-    from voltur._clients import haiku_modules  # which needs the client's packages
+def _whole_modules(
+    model: ModuleType, selector: Function, implementation: str | None
+) -> Iterator[installation.Change]:
+    """`selector` is one that takes any width, so it answers for them all."""
+    from voltur._clients import colabfold_modules  # which needs the client's packages
 
-    few = model.OPM_REASSOCIATE_ROWS
-    select = _prefer(opm_update, _decline, implementation)
+    select = _prefer(selector, _decline, implementation)
 
-    def ours(
-        module: Any, act: Any, mask: Any, is_training: bool = True, residual: Any = None
-    ) -> Any:
-        config = module.global_config
-        if len(act) <= few or not select(config, act.dtype, 0, 0):
+    def choose(config: Config, dtype: Any) -> dict[str, str | None] | None:
+        if not select(config, dtype, 0, 0):
             return None
-        update: Function = functools.partial(
-            outer_product.outer_product_mean,
-            **haiku_modules.outer_product_mean(module, act),
-            residual=residual,
-            implementation=implementation_for(config, implementation),
-        )
-        # A shallow MSA comes padded to the full depth.
-        return jax.lax.cond(
-            mask[few:].any(), lambda: update(act, mask), lambda: update(act[:few], mask[:few])
-        )
+        return {"implementation": implementation_for(config, implementation)}
 
-    return haiku_modules.subclass(installation.original(model, "OuterProductMean"), ours)
+    return colabfold_modules.changes(model, choose)
 
 
 def _warn_if_kernels_missing(theirs: Function, implementation: str | None) -> Function:
@@ -137,15 +125,27 @@ def changes(
                 theirs = installation.original(module, name)
                 yield module, name, _prefer(ours, theirs, implementation)
 
-    arguments = loading.parameters(model, "OuterProductMean.__call__")
-    if arguments == ["self", "act", "mask", "is_training", "residual"] and hasattr(
-        model, "OPM_REASSOCIATE_ROWS"
-    ):
-        module_class = _outer_product_mean(model, selectors["opm_update"], implementation)
-        yield model, "OuterProductMean", module_class
+    yield from _whole_modules(model, selectors["opm_update"], implementation)
 
     # The model also runs without the colabfold package, or with one that has no such warning.
     with contextlib.suppress(ImportError, AttributeError):
         models, name = loading.load("colabfold.alphafold.models", ""), "_warn_if_kernels_missing"
         theirs = installation.original(models, name)
         yield models, name, _warn_if_kernels_missing(theirs, implementation)
+
+
+def fast_by_default(batch: ModuleType) -> list[installation.Change]:
+    """`colabfold.batch.run` then takes the fast kernels, unless its caller says otherwise."""
+    if not hasattr(batch, "run"):
+        return []
+    theirs = installation.original(batch, "run")
+
+    @functools.wraps(theirs)
+    def run(*args: Any, **options: Any) -> Any:
+        if options.get("use_bfloat16", True) and "use_pallas" not in options:  # the former name
+            options.setdefault("use_fast_kernels", True)
+        return theirs(*args, **options)
+
+    # A notebook has often done `from colabfold.batch import run` by now.
+    holders = [x for x in (batch, sys.modules["__main__"]) if hasattr(x, "run")]
+    return [(x, "run", run) for x in holders if installation.original(x, "run") is theirs]

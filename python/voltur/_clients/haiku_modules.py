@@ -52,27 +52,33 @@ def subclass(base: Any, ours: Callable[..., jax.Array | None]) -> Any:
     """A module that runs `ours` on its arguments, or the base's code if that gives None.
 
     Haiku gives a method its name scope only as a class is made, so setting one would not do.
+    It takes a `residual` to add, whether or not the base does.
     """
+    takes_residual = "residual" in inspect.signature(base.__call__).parameters
 
     @functools.wraps(base.__call__, updated=())
     def call(*args: Any, **options: Any) -> Any:
         # The client's own code makes the parameters, so they start as they always do.
         result = None if hk.running_init() else ours(*args, **options)
-        return base.__call__(*args, **options) if result is None else result
+        if result is not None:
+            return result
+        residual = None if takes_residual else options.pop("residual", None)
+        result = base.__call__(*args, **options)
+        return result if residual is None else residual + result
 
     return type(base)(base.__name__, (base,), {"__call__": call, "__module__": base.__module__})
 
 
-def arguments(layer: Layer) -> list[str]:
-    """Those of a client's `__call__`."""
-    return ["self", *list(inspect.signature(layer).parameters)[2:]]
+def arguments(layer: Layer, required: bool = False) -> list[str]:
+    """Those of a client's `__call__`: all that the layer knows, or only those that it needs."""
+    own = list(inspect.signature(layer).parameters.values())[2:]
+    known = [x for x in own if x.kind != x.KEYWORD_ONLY]
+    return ["self", *(x.name for x in known if not required or x.default is x.empty)]
 
 
 def fits(file: ModuleType, name: str, layer: Layer) -> bool:
-    """Whether the class takes the layer's arguments. It may lack those that have a default."""
     theirs = loading.parameters(file, f"{name}.__call__")
-    least = len(arguments(layer)) - len(layer.__defaults__ or ())
-    return theirs == arguments(layer)[: max(len(theirs), least)]
+    return theirs == arguments(layer)[: max(len(theirs), len(arguments(layer, required=True)))]
 
 
 def with_layer(

@@ -78,7 +78,7 @@ def _inputs_to_follow(value: Value) -> range:
     if value.name == "select_n" and len(value.inputs) == 3 and value.inputs[0].dtype == bool:
         return range(1, 3)
     is_scaling = value.name == DOT and not value.params["dimension_numbers"][0][0]
-    return range(2 if is_scaling or value.name in ("add", "mul") else 0)
+    return range(2 if is_scaling or value.name in ("add", "mul", "max", "min") else 0)
 
 
 def ending_in(
@@ -92,7 +92,7 @@ def ending_in(
         yield value, links
     elif not has_softmax and (found := _softmax(value)):
         yield from ending_in(found[0], (Link(SOFTMAX, value, found[1]), *links))
-    elif has_softmax or value.name not in ("add", "sub", "tanh"):
+    elif has_softmax or value.name not in ("add", "sub", "tanh", "max", "min"):
         for index in _inputs_to_follow(value):
             if value.inputs[index].size == value.size:
                 yield from ending_in(

@@ -5,7 +5,7 @@ from types import ModuleType
 
 import jax
 
-from voltur._rewrite import by_name, imports, internals, matmuls, target, tracing
+from voltur._rewrite import by_name, internals, matmuls, target, tracing
 from voltur._rewrite.installation import Change, Installation, original, replace
 from voltur._rewrite.target import Target
 from voltur._runtime import dispatch
@@ -35,9 +35,7 @@ def installed(to: Target, products: bool = True, attention: bool = True) -> Inst
         changes += stand_in(jax.nn) + recognised("other attention", lambda: tracing.changes(to))
     installation = replace(changes)
     if attention:
-        installation._afterwards.append(
-            imports.when_imported("tokamax", lambda x: installation._add(stand_in(x)))
-        )
+        installation._add_on_import("tokamax", stand_in)
     # JAX's caches of traced and compiled functions know nothing of these changes.
     installation._afterwards.append(jax.clear_caches)
     jax.clear_caches()

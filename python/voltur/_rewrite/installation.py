@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
+
+from voltur._rewrite import imports
 
 Change = tuple[Any, str, Any]  # an owner, its attribute and a value
 
@@ -26,6 +29,9 @@ class Installation:
         for change in changes:
             setattr(*change)
         self._remember(former)
+
+    def _add_on_import(self, name: str, changes: Callable[[ModuleType], Iterable[Change]]) -> None:
+        self._afterwards.append(imports.when_imported(name, lambda x: self._add(changes(x))))
 
     def undo(self) -> None:
         """Takes this installation away, and leaves any others in force.

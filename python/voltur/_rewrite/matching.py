@@ -18,6 +18,8 @@ from voltur._runtime import precisions
 
 # A key whose logit becomes this, or less, counts as hidden.
 HIGHEST_FILL = -9000.0
+# Only a bias is taken to reach a bound this far out, such as the 1e8 at which AlphaFold clips.
+LEAST_BOUND = 5e7
 
 
 class Site(NamedTuple):
@@ -148,7 +150,12 @@ class _Reader:
 
     def follow(self, link: Link) -> None:
         name, result, index = link
-        if name == SOFTMAX:
+        is_clipped = self.keys is None and self.kinds() & {"max", "min"}
+        if is_clipped and name in ("add", "sub", "select_n", "mul", "div", "tanh", DOT):
+            raise NoMatch
+        if name in ("max", "min"):
+            self.clip(name, graph.number(result.inputs[1 - index]))
+        elif name == SOFTMAX:
             self.keys = (self.layout[index],)
             self.steps.append(Step(SOFTMAX))
         elif name == "transpose":
@@ -172,6 +179,13 @@ class _Reader:
             self.scale("mul", other, layout)
         elif name in ("mul", "div"):
             self.scale(name, result.inputs[1 - index], self.layout)
+
+    def clip(self, name: str, bound: float | None) -> None:
+        if bound is None or not (-bound if name == "max" else bound) >= LEAST_BOUND:
+            raise NoMatch
+        if self.kinds() & {"hide", name}:
+            raise NoMatch
+        self.steps.append(Step(name, number=bound))
 
     def select(self, mask: Value, keeps: bool, fill: float | None) -> None:
         if self.keys is None:

@@ -12,8 +12,10 @@ import jax.numpy as jnp
 from voltur._ops.attention import stock
 from voltur._ops.attention.dot_product import dot_product_attention
 from voltur._ops.attention.dropout import Kept
+from voltur._rewrite import biases
 from voltur._rewrite.axes import Axis, Layout, rearranged
 from voltur._runtime import call
+from voltur._runtime.batching import Maybe
 
 # With a ready mask the rate only scales what is kept. The program's own factor does that here.
 _NO_GAIN = 2.0**-30
@@ -24,6 +26,7 @@ class Step(NamedTuple):
 
     "times" multiplies by a number, and "mul", "div", "add" and "sub" take an array. Where a mask is
     not `keeps`, "hide" puts the number and "keep" puts zero. "clear" does that with hide's mask.
+    "max" and "min" clip at the number, just before the softmax.
     """
 
     kind: str
@@ -99,6 +102,7 @@ class _Terms:
         self.masks: list[jax.Array] = []
         self.kept: list[jax.Array] = []
         self.fill = -math.inf
+        self.bounds = biases.Bounds()
         self.filled: Any = 0.0  # the biases and the fills, in the program's order
         self.clears = self.is_weights = False
 
@@ -115,6 +119,10 @@ class _Terms:
             self.filled = jnp.where(self.masks[-1], self.filled, step.number)
         elif step.kind == "keep":
             self.kept.append(x if step.keeps else ~x)
+        elif step.kind in ("max", "min"):
+            self.bounds = self.bounds._replace(
+                **{"low" if step.kind == "max" else "high": step.number}
+            )
         self.cap = 1.0 if step.kind == "tanh" else self.cap
         self.clears |= step.kind == "clear"
         self.is_weights |= step.kind == "softmax"
@@ -166,11 +174,8 @@ def run(recipe: Recipe, implementation: str | None, *operands: jax.Array) -> jax
     def like_output(x: jax.Array) -> jax.Array:
         return x.swapaxes(-2, -3) if r.layout == "seq" else x
 
-    mask, kept, bias = _all(terms.masks), _all(terms.kept), None
-    if terms.biases:
-        wide = (x.astype(jnp.float32) for x in terms.biases)
-        bias = terms.biases[0] if len(terms.biases) == 1 else functools.reduce(operator.add, wide)
-    hides_twice = mask is not None and (bias is not None or len(terms.masks) > 1)
+    mask, kept, parts = _all(terms.masks), _all(terms.kept), terms.biases
+    hides_twice = mask is not None and len(parts) + len(terms.masks) > 1
     if (
         hides_twice
         and terms.filled.shape[-3] == 1 < r.size(heads)
@@ -179,18 +184,23 @@ def run(recipe: Recipe, implementation: str | None, *operands: jax.Array) -> jax
     ):
         # The bias may be a mask too. Where it hides all that the mask leaves, the fills compete.
         sunk = ~(mask & (terms.filled > terms.fill / 2)).any(-1, keepdims=True)
-        query, bias, mask = jnp.where(like_output(sunk), 0, query), terms.filled, None
-    attend: Any = dot_product_attention if terms.clears else stock.attention
-    output = attend(
-        *(query, key, value, bias, mask),
-        scale=terms.scale,
-        logits_soft_cap=terms.cap,
-        layout=r.layout,
-        precision="tensorfloat32",
-        dropout_rate=0.0 if kept is None else _NO_GAIN,
-        dropout_key=None if kept is None else Kept(kept),
-        implementation=implementation,
-    )
+        query, parts, mask = jnp.where(like_output(sunk), 0, query), [terms.filled], None
+    op: Any = dot_product_attention if terms.clears else stock.attention
+
+    def attend(bias: Maybe, shown: Maybe, is_flat: Maybe) -> Any:
+        return op(
+            query if is_flat is None else jnp.where(like_output(is_flat), 0, query),
+            *(key, value, bias, mask if shown is None else shown),
+            scale=terms.scale,
+            logits_soft_cap=terms.cap,
+            layout=r.layout,
+            precision="tensorfloat32",
+            dropout_rate=0.0 if kept is None else _NO_GAIN,
+            dropout_key=None if kept is None else Kept(kept),
+            implementation=implementation,
+        )
+
+    output = biases.attend_with(attend, parts, terms.bounds, may_mask=mask is None)
     if not isinstance(terms.gain, float) or terms.gain != 1:
         gain = like_output(terms.gain) if jnp.ndim(terms.gain) else terms.gain
         # A program that drops every weight may divide by zero, and then discard that.

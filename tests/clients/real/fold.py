@@ -2,7 +2,7 @@
 
 "parameters" writes random ones to the data folder, "float32" is the plain command in float32, and
 "voltur" is `voltur colabfold` as if on a T4. "voltur-alone" also hides colabfold-legacy-kernels.
-"voltur-api" hides them too, and calls ColabFold itself after `install()`.
+"voltur-api" hides them too, and calls `colabfold.batch.run` as a notebook does.
 """
 
 import functools
@@ -27,6 +27,7 @@ import voltur  # noqa: E402
 from alphafold.model import config, model  # noqa: E402
 from colabfold import batch  # noqa: E402
 from colabfold.alphafold import models  # noqa: E402
+from colabfold.batch import run  # noqa: E402
 from voltur._cli import main  # noqa: E402
 from weights import random_parameters  # noqa: E402
 
@@ -63,8 +64,11 @@ if mode.startswith("voltur"):
     models._on_gpu, models._compute_capability = lambda: True, lambda: 75
     if mode == "voltur-api":
         voltur.colabfold.install()
-        sys.argv[1:] = ["--use-fast-kernels", *arguments]
-        sys.exit(batch.main())
+        queries, is_complex = batch.get_queries(arguments[0])
+        settings = {"num_models": 1, "num_recycles": 0, "max_msa": "4:8", "data_dir": Path()}
+        settings |= {"msa_mode": "single_sequence", "save_pair_representations": True}
+        run(queries, arguments[1], is_complex=is_complex, **settings)
+        sys.exit()
     sys.exit(main.main(["colabfold", *arguments]))
 if mode == "parameters":
     models.get_model_haiku_params = lambda **options: {}

@@ -76,8 +76,12 @@ def test_weights_may_be_a_pair_and_the_library_unnamed(monkeypatch, rng):
 
 
 OTHER_CALLS = {
-    "a precision": lambda x, w: tokamax.dot_product_attention(x, x, x, precision="highest"),
-    "a wide head": lambda x, w: tokamax.dot_product_attention(*[jnp.tile(x, 64)] * 3),
+    "exact float32": lambda x, w: tokamax.dot_product_attention(
+        *widened(x, x, x), precision="highest"
+    ),
+    "an exact gate": lambda x, w: tokamax.gated_linear_unit(
+        *widened(x, w), activation=jax.nn.swish, precision="highest"
+    ),
     "tanh": lambda x, w: tokamax.gated_linear_unit(x, w, activation=jnp.tanh),
     "no activation": lambda x, w: tokamax.gated_linear_unit(x, w),
 }
@@ -97,6 +101,16 @@ def test_other_calls_go_to_tokamax_in_silence(monkeypatch, pretend, rng, call, n
     with voltur.alphafold3.install(name if named else None), warnings.catch_warnings():
         warnings.simplefilter("error")
         assert program() == expected
+
+
+def test_float32_attention_takes_the_tensor_cores(host, rng):
+    args = normal(rng, 3, 2, 40, 4, 48, dtype="float32")
+    with voltur.alphafold3.install(host.name):
+        actual = host.jit(lambda *x: tokamax.dot_product_attention(*x), *args)
+    assert (
+        oracle.error(actual, oracle.dot_product_attention(*args))
+        <= oracle.TF32_TOLERANCE["float32"]
+    )
 
 
 def test_install_starts_no_backend():

@@ -59,7 +59,8 @@ def test_a_fold_runs_on_our_kernels_alone(folder, tmp_path, model, mode):
     text = "".join(path.read_text() for path in tmp_path.glob("programs/*.mlir"))
     targets = set(re.findall(r"custom_call @(\w+)", text))
     assert any(target.startswith("voltur_sm75_host_attention") for target in targets)
-    assert any("_transition_" in target for target in targets) == (model == "2.3.28")
+    for handler in ("transition", "triangle_output", "linear"):
+        assert any(f"_host_{handler}_v" in target for target in targets)
     assert all(re.match("voltur_sm75_host_|lapack_|Sharding", target) for target in targets)
     error = oracle.relative_error(pair(tmp_path), pair(folder / "float32"))
     print(f"pair: {error:.1e}")
