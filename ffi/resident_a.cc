@@ -36,6 +36,7 @@ struct Common {
         x.dtype(),
         0,
         0,
+        0,
         {}};
   }
 
@@ -67,9 +68,10 @@ struct Common {
   // With the plan's warps, and the first result as the output.
   ResidentAArguments planned(const plan::ResidentAPlan& plan, bool channel_major = false) const {
     ResidentAArguments result = args;
+    result.tile_rows = plan.tile_rows;
     result.m_tiles = plan.m_tiles;
     result.n_warps = plan.n_warps;
-    result.row_blocks = FastDivmod(divide_up(args.rows, plan.m_tiles * plan::kWarpM));
+    result.row_blocks = FastDivmod(divide_up(args.rows, plan.m_tiles * plan.tile_rows));
     result.output = output(0, args.width, channel_major);
     return result;
   }

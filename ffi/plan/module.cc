@@ -103,7 +103,7 @@ NB_MODULE(_plan, m) {
   m.attr("WARP_N") = kWarpN;
   m.attr("MAX_RESIDENT_K") = kMaxResidentK;
   m.attr("MAX_SIDE_CHANNELS") = kMaxSideChannels;
-  m.attr("MAX_TRIANGLE_WIDTH") = kMaxTriangleWidth;
+  m.attr("MAX_WIDE_K") = kMaxWideK;
   m.def("fragment_order",
         [](int sm, bool channel_major) { return fragment_order(Architecture{sm}, channel_major); });
   nb::class_<ResidentAPlan>(m, "ResidentA")

@@ -75,10 +75,13 @@ def test_every_plan_fits_its_card(sm, limit):
             launches += problem.launches(sm, backward)
         launches += [_plan.gated(sm, 99, depth, 256, backward) for depth in (128, 1536)]
         launches += [_plan.norm(99, width, 4, backward) for width in range(1, 16385)]
-    for depth, gated in itertools.product((64, 128, 256), (False, True)):
+    for depth, gated in itertools.product((64, 128, 256, 512), (False, True)):
         launches.append(_plan.linear(sm, 99, depth, 32, gated).launch)
-        launches += [_plan.transition(sm, 99, depth, width, gated).launch for width in (64, 256)]
-    launches += [_plan.triangle_output(sm, 99, 128, 128, 128).launch, _plan.single(sm, 9, 9, 128)]
+        launches += [
+            _plan.transition(sm, 99, depth, width, gated).launch for width in (64, 256, 512)
+        ]
+        launches.append(_plan.triangle_output(sm, 99, depth, depth, depth).launch)
+    launches.append(_plan.single(sm, 9, 9, 128))
     launches += [_plan.Matmul(1, 99, depth, 99).shallow(sm) for depth in (64, 256)]
     launches += [_plan.Matmul(1, rows, 999, 99).streaming(sm, 40).launch for rows in (1, 99)]
     assert 0 < max(launch.shared_bytes for launch in launches) <= limit

@@ -21,6 +21,14 @@ CASES = [
     ("trimul_epilogue_ln", 77, 128, 128),
     ("trimul_epilogue_ln", 72, 40, 64),
     ("trimul_epilogue_ln", 9, 136, 16),
+    ("trimul_epilogue_ln", 77, 256, 256),
+    ("trimul_epilogue_ln", 72, 512, 512),
+    ("trimul_epilogue_ln", 37, 24, 392),
+    ("ln_projection", 37, 512, 40, 4),
+    ("output_projection", 70, 384, 72),
+    ("ln_gated_dual_proj", 41, 448, 21),
+    ("transition", 37, 512, 136),
+    ("transition", 70, 384, 264, "swiglu"),
     ("opm_projection", 37, 256, 32),
     ("opm_update", 131, 40, 2, 128),
     ("opm_update", 5, 37, 3, 22),
@@ -37,6 +45,15 @@ def check_forward(kernels, sample):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_results_and_gradients(kernels, case, dtype):
     kernels.check_sample(getattr(Draw(dtype), case[0])(*case[1:]))
+
+
+@pytest.mark.parametrize("width", [256, 384, 512])
+@pytest.mark.parametrize("op", ["triangle_multiplication", "triangle_attention", "transition"])
+def test_wide_modules_stay_fused(kernels, op, width):
+    sample = getattr(Draw(), op)(8, width, 64 if op == "triangle_attention" else width)
+    text = jax.jit(sample.call(kernels.name)).lower(sample.arrays).as_text()
+    assert text.count("dot_general") == (op == "triangle_multiplication")
+    assert "_norm_v" not in text
 
 
 @pytest.mark.parametrize("case", {case[0]: case for case in CASES}.values(), ids=str)
@@ -118,7 +135,7 @@ def test_bfloat16_keeps_its_range(kernels, case, factors):
     kernels.check_sample(changed(sample, **scaled), cotangent_size=1e-7)
 
 
-@pytest.mark.parametrize("depth", [64, 320])
+@pytest.mark.parametrize("depth", [64, 320, 576])
 def test_a_shut_gate_hides_a_sum_past_float16(kernels, depth):
     signs = np.resize(np.array([1, -1], "float16"), depth)
     wp, wg = (np.outer(signs, np.full(16, size)).astype("float16") for size in (32, -0.05))

@@ -288,14 +288,14 @@ def width(random, most):
 
 @seeded(7)
 def test_fused_layers(kernels, random, draw):
-    rows, depth, other = size(random, 2, 150), width(random, 272), width(random, 144)
+    rows, depth, other = size(random, 2, 150), width(random, 528), width(random, 144)
     chunks = 8 * random.randint(1, 32)  # at other widths, a layer without a norm is all XLA's
     samples = [
         lambda: draw.transition(rows, depth, other, random.choice(["relu", "swiglu"])),
         lambda: draw.ln_projection(rows, depth, other, random.randint(0, 18)),
         lambda: draw.output_projection(rows, chunks, 8 * random.randint(1, 32)),
         lambda: draw.ln_gated_dual_proj(rows, depth, other),
-        lambda: draw.trimul_epilogue_ln(rows, width(random, 136), other),
+        lambda: draw.trimul_epilogue_ln(rows, depth, random.choice([other, depth])),
         lambda: draw.opm_projection(rows, depth, other),
         lambda: draw.opm_update(rows, depth, random.randint(1, 3), other),
     ]

@@ -95,7 +95,7 @@ def test_the_readmes_commands_and_the_extras(fresh):
     assert environment.libraries() == in_wheels(70, 75)
 
 
-@pytest.mark.parametrize(("version", "jax"), [("3.10", "jax==0.6.0"), ("3.13", "jax")])
+@pytest.mark.parametrize(("version", "jax"), [("3.10", "jax==0.6.0"), ("3.14", "jax")])
 def test_one_build_runs_on_the_oldest_and_the_newest_jax(fresh, version, jax):
     environment = fresh(version)
     tools = ("pytest", "pytest-xdist", "flatbuffers", "absl-py")  # the last two for jax.export

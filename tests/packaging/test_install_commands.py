@@ -11,6 +11,7 @@ import venv
 import zipfile
 
 import pytest
+from notebook import run_cells
 from support import ROOT
 
 OLD, NEW = "0.11.2", "0.12.1"
@@ -19,7 +20,7 @@ OLD, NEW = "0.11.2", "0.12.1"
 def wheel(folder, name, version, *requirements):
     """Also makes `folder` an index that lists the wheel."""
     stem = f"{name.replace('-', '_')}-{version}"
-    extras = re.findall(r"extra == '(\w+)'", " ".join(requirements))
+    extras = re.findall(r"extra == .(\w+)", " ".join(requirements))
     metadata = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
     metadata += [f"Provides-Extra: {extra}" for extra in extras]
     metadata += [f"Requires-Dist: {requirement}" for requirement in requirements]
@@ -44,9 +45,13 @@ def install(tmp_path):
         wheel(index, "jaxlib", version)
         wheel(index, "jax-cuda12-plugin", version)
     wheel(index, "colabfold", "1.6.3", "jax<0.12; extra == 'alphafold'")
+    wheel(index, "numpy", "2.0")
+    for version in ("9.10", "9.11"):
+        wheel(index, "nvidia-cudnn-cu12", version)
     wheel(index, "voltur", "9.0")  # someone else's
     for folder in (tmp_path, tmp_path / "dist"):  # the notebook's wheels, and the README's
-        wheel(folder, "voltur", "0.1.0", "jax>=0.6.0", "voltur-sm75==0.1.0; extra == 'sm75'")
+        wheel(folder, "voltur", "0.1.0", *importlib.metadata.requires("voltur"))
+        wheel(folder, "voltur-sm70", "0.1.0")
         wheel(folder, "voltur-sm75", "0.1.0")
     venv.create(tmp_path / "env", symlinks=True)
     pip = (sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python")
@@ -59,6 +64,7 @@ def install(tmp_path):
         site = [str(path) for path in tmp_path.glob("env/lib/*/site-packages")]
         return {found.name: found.version for found in importlib.metadata.distributions(path=site)}
 
+    install.pip = shlex.join(["env", *(f"{k}={v}" for k, v in settings.items()), *map(str, pip)])
     return install
 
 
@@ -69,7 +75,7 @@ def first_commands(page):
 
 def expected(jax):
     ours = dict.fromkeys(["voltur", "voltur-sm75"], "0.1.0")
-    return ours | dict.fromkeys(["jax", "jaxlib", "jax-cuda12-plugin"], jax)
+    return ours | {"numpy": "2.0"} | dict.fromkeys(["jax", "jaxlib", "jax-cuda12-plugin"], jax)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/install.md"])
@@ -82,3 +88,30 @@ def test_the_notebook_takes_the_uploaded_wheels_and_keeps_colabs_jax(install):
     cells = json.loads((ROOT / "examples/colab_t4.ipynb").read_text())["cells"]
     commands = [line[1:] for cell in cells for line in cell["source"] if line.startswith("%pip")]
     assert install(f'pip install "jax[cuda12]=={OLD}"', *commands) == expected(OLD)
+
+
+def test_one_command_gives_a_v100_its_client_plugin_and_cudnn(install):
+    found = install('pip install --find-links dist "voltur[v100,colabfold]==0.1.0"')
+    wanted = expected(OLD) | {"colabfold": "1.6.3", "nvidia-cudnn-cu12": "9.10"}
+    wanted["voltur-sm70"] = wanted.pop("voltur-sm75")
+    assert found == wanted
+
+
+@pytest.mark.parametrize("has_wheels", [True, False])
+def test_the_folding_notebook_installs_wheels_or_builds_one_library(install, tmp_path, has_wheels):
+    install(f'pip install "jax[cuda12]=={NEW}"')
+    if not has_wheels:
+        next(tmp_path.glob("voltur_sm75-*.whl")).unlink()
+    pip = f'echo "building [$VOLTUR_ARCHITECTURES]"; {install.pip} "$@"'
+    source = f"SOURCE = '{next(tmp_path.glob('dist/voltur-*.whl'))}'"
+    done = run_cells(tmp_path, ["install"], {"pip": pip, "voltur": 'echo "ran $1"'}, source)
+    assert "ran doctor" in done.stdout
+    assert ("building [sm75]" in done.stdout) != has_wheels
+    wanted = expected(OLD) | {"colabfold": "1.6.3"}
+    assert install() == {k: v for k, v in wanted.items() if has_wheels or k != "voltur-sm75"}
+
+
+def test_the_folding_notebook_asks_for_wheels_or_a_source(tmp_path):
+    done = run_cells(tmp_path, ["install"], {"pip": "echo ran pip"})
+    assert "Upload voltur's wheels" in done.stdout + done.stderr
+    assert "ran pip" not in done.stdout

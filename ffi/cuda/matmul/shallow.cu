@@ -20,7 +20,7 @@ class ShallowBlock {
     sync_block();
 #pragma unroll 1
     for (int n_tile = block.first_n_tile_; n_tile < block.end_n_tile_; n_tile += args.warps) {
-      WarpAccumulator<1> acc{};
+      WarpAccumulator<> acc{};
       stream.mma(acc, block.resident_a(), ShallowBlock(args).weights(n_tile + args.warps));
       ShallowBlock(args).store(acc, n_tile, layout.afresh());
     }
@@ -39,7 +39,7 @@ class ShallowBlock {
     batch_ = divmod(group_, args.left.batch);
   }
 
-  VOLTUR_DEVICE ResidentA resident_a() const { return {0, args_.k_tiles}; }
+  VOLTUR_DEVICE ResidentA<> resident_a() const { return {0, args_.k_tiles}; }
   VOLTUR_DEVICE uint32_t scale_at(uint32_t row) const {
     return resident_a().from_m_tile(1).base + 4 * row;
   }
@@ -89,7 +89,7 @@ class ShallowBlock {
     }
   }
 
-  VOLTUR_DEVICE void store(const WarpAccumulator<1>& acc, int n_tile,
+  VOLTUR_DEVICE void store(const WarpAccumulator<>& acc, int n_tile,
                            const FragmentLayout& layout) const {
     const int column = n_tile * kWarpN + Results::column(), depth = args_.left.depth;
     const ColumnScales columns([&](int i) {

@@ -55,6 +55,13 @@ WORKLOADS: dict[str, Callable[..., Problem]] = {
     "transition 147456x128 to 512": partial(module, "transition", 384**2, 128, 512),
     "transition 196608x256 to 1024": partial(module, "transition", 384 * 512, 256, 1024),
     "triangle multiplication 384x128": partial(module, "triangle_multiplication", 384, 128, 128),
+    **{
+        f"triangle multiplication 384x{width}": partial(
+            module, "triangle_multiplication", 384, width, width
+        )
+        for width in (256, 384, 512)
+    },
+    "transition 147456x384 to 1536": partial(module, "transition", 384**2, 384, 1536),
     "triangle attention 384x128": partial(module, "triangle_attention", 384, 128, 32),
     "Evoformer block 384x512": partial(evoformer, 384, 512),
     "Evoformer block 768x512": partial(evoformer, 768, 512),

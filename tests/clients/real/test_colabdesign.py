@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +21,9 @@ KEY = jax.random.PRNGKey(0)
 RESIDUES = 19
 LIVE = np.arange(RESIDUES) < RESIDUES - 2
 MASKS = {"msa": np.outer([True, True, False], LIVE), "pair": np.outer(LIVE, LIVE)}
+IS_GAMMA = "use_dgram_pred" in config.CONFIG.model.global_config
+# The gamma branch may also mask pairs whose values the rest of the model reads.
+HIDDEN = IS_GAMMA & (np.random.default_rng(0).random((RESIDUES, RESIDUES)) < 0.2)
 
 
 def errors(actual, expected):
@@ -32,7 +37,8 @@ def block(fused, extra, dtype):
     evoformer.triangle_multiplication_outgoing.fuse_projection_weights = fused
 
     def forward(activations):
-        inputs = jax.tree.map(lambda x: x.astype(dtype), (activations, MASKS))
+        masks = MASKS | {"pair": MASKS["pair"] & ~HIDDEN}
+        inputs = jax.tree.map(lambda x: x.astype(dtype), (activations, masks))
         with utils.bfloat16_context():
             module = modules.EvoformerIteration(evoformer, settings, extra, name="block")
             results = hk.remat(lambda *inputs: module(*inputs, use_dropout=False))(*inputs)
@@ -97,7 +103,7 @@ def module_call(name, dtype):
             )(x, mask),
             "MSARowAttentionWithPairBias": lambda: modules.MSARowAttentionWithPairBias(
                 c.msa_row_attention_with_pair_bias, settings
-            )(x, mask, pair_act=x),
+            )(x, mask, pair_act=x, **{"pair_mask": mask} if IS_GAMMA else {}),
             "MSAColumnAttention": lambda: modules.MSAColumnAttention(
                 c.msa_column_attention, settings
             )(x, mask),
@@ -137,6 +143,11 @@ def test_each_module_is_ours_in_bfloat16_and_its_own_in_float32(host, rng, name)
     assert oracle.relative_error(actual, own.compile()(*args)) < 1e-2
 
 
+def shorten(model):
+    trunk = model._cfg.model.embeddings_and_evoformer
+    trunk.evoformer_num_block, trunk.extra_msa_stack_num_block = 2, 1
+
+
 def designer(multimer, half):
     """A model of two blocks, with templates, and the arguments of its gradient."""
     model = colabdesign.mk_af_model(
@@ -146,8 +157,7 @@ def designer(multimer, half):
         use_bfloat16=half,
         model_names=[],
     )
-    trunk = model._cfg.model.embeddings_and_evoformer
-    trunk.evoformer_num_block, trunk.extra_msa_stack_num_block = 2, 1
+    shorten(model)
     model.prep_inputs(length=RESIDUES)
     model.restart(seed=0)
     model.set_opt(dropout=False, soft=1.0)
@@ -189,3 +199,43 @@ def test_a_design_step(host, multimer):
     ours, theirs = errors(ours, expected), errors(theirs, expected)
     print(f"pair and the sequence's gradient: {ours} on the kernels, {theirs} without")
     assert (ours <= 1.1 * theirs).all()
+
+
+def write_helix(path, length):
+    """Of alanines. Each atom has its radius, its angle in degrees and its height."""
+    atoms = {"N": (1.6, -27, -0.9), "CA": (2.3, 0, 0), "C": (1.7, 27, 1.1)}
+    atoms |= {"O": (2.0, 24, 2.3), "CB": (3.3, 18, -0.8)}
+    lines = []
+    for i, (name, (radius, angle, height)) in itertools.product(range(length), atoms.items()):
+        turn = radius * np.exp(1j * np.radians(100 * i + angle))
+        place = f"{turn.real:8.3f}{turn.imag:8.3f}{1.5 * i + height:8.3f}"
+        lines.append(f"ATOM  {len(lines) + 1:5}  {name:3} ALA A{i + 1:4}    {place}  1.00  0.00\n")
+    path.write_text("".join(lines))
+
+
+def test_a_binder_is_designed_in_bindcrafts_four_stages(host, tmp_path, monkeypatch):
+    arrays = design_parameters(multimer=True)
+    (tmp_path / "params").mkdir()
+    flat = {f"{module}//{name}": x for module, own in arrays.items() for name, x in own.items()}
+    np.savez(tmp_path / "params/params_model_1_multimer_v3.npz", **flat)
+    write_helix(tmp_path / "target.pdb", 12)
+    targets, ffi_call = set(), jax.ffi.ffi_call
+    monkeypatch.setattr(
+        jax.ffi, "ffi_call", lambda x, *a, **k: targets.add(x) or ffi_call(x, *a, **k)
+    )
+
+    with voltur.colabdesign.install(host.name):
+        model = colabdesign.mk_afdesign_model(
+            "binder", data_dir=tmp_path, use_multimer=True, num_recycles=1, best_metric="loss"
+        )
+        shorten(model)
+        model.prep_inputs(pdb_filename=f"{tmp_path}/target.pdb", chain="A", binder_len=7, rm_aa="C")
+        options = {"num_models": 1, "save_best": True}
+        model.design_logits(iters=2, e_soft=0.9, **options)
+        model.design_soft(1, e_temp=1e-2, ramp_recycles=False, **options)
+        model.design_hard(1, temp=1e-2, dropout=False, ramp_recycles=False, **options)
+        model.design_pssm_semigreedy(soft_iters=0, hard_iters=1, tries=1, **options)
+    assert any("_attention_backward_" in target for target in targets)
+    assert np.isfinite([step["loss"] for step in model._tmp["log"]]).all()
+    model.save_pdb(f"{tmp_path}/binder.pdb")
+    assert (tmp_path / "binder.pdb").read_text().count(" CA ") == 12 + 7

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from notebook import run_cells
 from support import ROOT, python
 from voltur._testing import oracle
 
@@ -65,6 +66,18 @@ def test_a_fold_runs_on_our_kernels_alone(folder, tmp_path, model, mode):
     error = oracle.relative_error(pair(tmp_path), pair(folder / "float32"))
     print(f"pair: {error:.1e}")
     assert error < 3e-3
+
+
+def test_the_notebook_goes_from_a_sequence_to_a_picture(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("VOLTUR_IMPLEMENTATION", "sm75-host")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    script, options = Path(__file__).with_name("fold.py"), " ".join(OPTIONS)
+    voltur = f'shift; {sys.executable} {script} voltur "$@" --data {folder} {options}'
+    settings = f"SEQUENCE = {(folder / 'query.fasta').read_text().split()[1]!r}"
+    done = run_cells(tmp_path, ["fold", "picture"], {"voltur": voltur}, settings)
+    assert done.returncode == 0, done.stdout + done.stderr
+    (picture,) = tmp_path.glob("results/*/fold.png")
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("model", MODELS)

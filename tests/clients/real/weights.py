@@ -1,3 +1,4 @@
+import re
 import zlib
 
 import jax
@@ -13,12 +14,12 @@ def random_parameters(shapes):
         x = rng.standard_normal(like.shape, np.float32)
         if not name.endswith(("_w", "weights")):
             return 0.1 * x + np.float32(name == "scale")
-        stacked = any(
+        stacked = module.count("__layer_stack") or any(
             word in module for word in ("_stack", "evoformer_iteration", "embedding_iter")
         )
         shape = like.shape[stacked:] or (1,)
         inputs = np.prod(shape[:-1]) if name == "output_w" else shape[0]
-        if module.endswith(("q_projection", "k_projection")):  # AlphaFold3 transposes these
+        if re.search("pair_attention./[qk]_projection", module):  # AlphaFold3 transposes these
             inputs = shape[-1]
         return x / np.float32(np.sqrt(inputs))
 

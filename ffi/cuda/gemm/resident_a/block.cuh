@@ -9,13 +9,13 @@ using StagingTile = FragmentTile<32, kWarpN>;
 static_assert(StagingTile::kBytes == plan::staging_bytes(kArchitecture) &&
               StagingTile::kBytes >= FragmentLayout::kScratchBytes);
 
-template <class Stored>
+template <class Stored, int kRows>
 class ResidentABlock {
  public:
-  VOLTUR_DEVICE ResidentABlock(const ResidentAArguments& args, int m_tiles,
-                               uint32_t index = unhoisted(block_index()))
+  VOLTUR_DEVICE explicit ResidentABlock(const ResidentAArguments& args,
+                                        uint32_t index = unhoisted(block_index()))
       : args_(args) {
-    row_ = divmod(index, args.row_blocks) * m_tiles * kWarpM;
+    row_ = divmod(index, args.row_blocks) * kRows;
     group_ = index;
   }
 
@@ -41,19 +41,19 @@ class ResidentABlock {
   VOLTUR_DEVICE void prefetch_residual(int n_tile) const {
     const Matrix<const Half> lines = residual(lane_index(), n_tile);
     if (lines.holds(0, 0)) prefetch_line(lines.at(0, 0));
-    if (lines.holds(kWarpSize, 0)) prefetch_line(lines.at(kWarpSize, 0));
+    if (kRows > kWarpSize && lines.holds(kWarpSize, 0)) prefetch_line(lines.at(kWarpSize, 0));
   }
 
   // Rounds an accumulator, adds the residual and writes them. live(piece) gives the bits of each
   // 32 rows.
-  template <int kMTiles, class Live>
-  VOLTUR_DEVICE void store(const WarpAccumulator<kMTiles>& acc, const FragmentLayout& layout,
+  template <class Live>
+  VOLTUR_DEVICE void store(const WarpAccumulator<kRows>& acc, const FragmentLayout& layout,
                            const StagingTile& tile, Half* output, int n_tile, Live live) const {
     constexpr int kFragments = StagingTile::kRows / kFragment;
     const Matrix<Half> target{output + int64_t{group_} * args_.rows * args_.width, args_.width,
                               args_.rows, args_.width};
 #pragma unroll
-    for (int piece = 0; piece < kMTiles * kFragmentsM / kFragments; ++piece) {
+    for (int piece = 0; piece < kRows / StagingTile::kRows; ++piece) {
       const int row = piece * StagingTile::kRows;
       AddResidual<Stored, StagingTile, kWarpSize> residuals;
       if (has_residual()) residuals.fetch(residual(row, n_tile));

@@ -5,9 +5,9 @@
 
 namespace voltur {
 
-template <class Stored, bool kGated>
+template <class Stored, bool kGated, int kRows>
 class LinearWarp {
-  using Accumulator = WarpAccumulator<1>;
+  using Accumulator = WarpAccumulator<kRows>;
   using RowTerms = Vector<float, 2>;  // the mask, and the scale of a rescaled row
 
  public:
@@ -36,9 +36,9 @@ class LinearWarp {
 
  private:
   VOLTUR_DEVICE explicit LinearWarp(const LinearArguments& args)
-      : args_(args), block_(args, 1), warp_(warp_uniform(unhoisted(thread_index()) / kWarpSize)) {}
+      : args_(args), block_(args), warp_(warp_uniform(unhoisted(thread_index()) / kWarpSize)) {}
 
-  VOLTUR_DEVICE ResidentA resident_a() const { return {0, args_.layer.k_tiles}; }
+  VOLTUR_DEVICE ResidentA<kRows> resident_a() const { return {0, args_.layer.k_tiles}; }
   VOLTUR_DEVICE StagingTile staging(uint32_t warp) const {
     return {resident_a().from_m_tile(1).base + warp * StagingTile::kBytes};
   }
@@ -53,9 +53,9 @@ class LinearWarp {
   }
 
   VOLTUR_DEVICE void load_a() const {
-    const bool has_row = thread_index() < kWarpM;
+    const bool has_row = thread_index() < kRows;
     const float mask = has_row ? block_.mask(thread_index()) : 0;
-    with_rows(block_.x(), 1, args_.n_warps, [&](const auto& rows) {
+    with_rows<kRows>(block_.x(), args_.n_warps, [&](const auto& rows) {
       if (kGated || args_.normalise) {
         rows.template commit_normalised<TensorElement<Stored>>(resident_a(), args_.eps);
       } else {
@@ -69,7 +69,7 @@ class LinearWarp {
 
   VOLTUR_DEVICE bool has_mask_but(float value) const {
     return any_lane(row_terms(lane_index()).element[0] != value ||
-                    row_terms(lane_index() + kWarpSize).element[0] != value);
+                    row_terms(lane_index() + kRows - kWarpSize).element[0] != value);
   }
 
   VOLTUR_DEVICE void scale_rows(Accumulator& acc, int term, const FragmentLayout& layout) const {
@@ -119,7 +119,7 @@ class LinearWarp {
   // The last N tile has one fragment of channels, so the warps share its rows instead.
   VOLTUR_DEVICE void side_gemm(const FragmentLayout& layout) const {
     const int n_tile = args_.layer.n_tiles - 1, top = warp_ * kFragment;
-    if (top >= kWarpM) return;
+    if (top >= kRows) return;
     const BiasAndScale<Stored> terms(args_.layer, block_.group(), n_tile, layout);
     const Half* fragments = weights(n_tile);
     Accumulator acc{};
@@ -151,13 +151,13 @@ class LinearWarp {
     const auto tile = [&](int half) { return Tile{staging(warp_).base + half * Tile::kBytes}; };
     layout.store<Stored>([&](auto put) {
 #pragma unroll
-      for (int r = 0; r < kFragmentsM; ++r) {
+      for (int r = 0; r < Accumulator::kFragments; ++r) {
         put(acc.fragment[r][0], tile(r / 2), 0, r % 2 * kFragment);
       }
     });
     sync_warp();
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < kRows / Tile::kColumns; ++half) {
       const Matrix<Half> part = target.from(0, half * Tile::kColumns);
       target.pitch % kChunkElements == 0 ? store_tile<kWarpSize>(tile(half), part)
                                          : store_elements<kWarpSize>(tile(half), part, 0, 0);
@@ -166,20 +166,26 @@ class LinearWarp {
   }
 
   const LinearArguments& args_;
-  ResidentABlock<Stored> block_;
+  ResidentABlock<Stored, kRows> block_;
   uint32_t warp_;
 };
 
-template <class Stored, bool kGated>
-VOLTUR_KERNEL(kGated ? kCardTiles.resident_a.gated_threads : kCardTiles.resident_a.linear_threads,
+template <class Stored, bool kGated, int kRows>
+VOLTUR_KERNEL(kGated || kRows < kWarpM ? kCardTiles.resident_a.gated_threads
+                                       : kCardTiles.resident_a.linear_threads,
               1)
 linear_kernel(const LinearArguments args) {
-  LinearWarp<Stored, kGated>::run(args);
+  LinearWarp<Stored, kGated, kRows>::run(args);
 }
 
 void launch_linear(const plan::Launch& shape, const LinearArguments& args, Stream stream) {
   const auto instance = [&](auto type) {
-    return args.gated ? linear_kernel<decltype(type), true> : linear_kernel<decltype(type), false>;
+    using Stored = decltype(type);
+    if (args.tile_rows == plan::kWideM) {
+      return args.gated ? linear_kernel<Stored, true, plan::kWideM>
+                        : linear_kernel<Stored, false, plan::kWideM>;
+    }
+    return args.gated ? linear_kernel<Stored, true, kWarpM> : linear_kernel<Stored, false, kWarpM>;
   };
   launch(dispatch_dtype<Half, BFloat>(args.dtype, instance), shape, stream, args);
 }

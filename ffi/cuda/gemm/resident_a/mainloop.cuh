@@ -16,16 +16,17 @@ using plan::kWarpN;
 constexpr int kFragmentsM = kWarpM / kFragment;
 constexpr int kFragmentsN = kWarpN / kFragment;
 
-using ATile = FragmentTile<kWarpM, kBlockK>;
-static_assert(ATile::kBytes == plan::a_tile_bytes(kArchitecture));
-
-// M tiles of rows in shared memory.
+// M tiles of kRows rows in shared memory.
+template <int kRows = kWarpM>
 struct ResidentA {
+  using Tile = FragmentTile<kRows, kBlockK>;
+  static_assert(Tile::kBytes == plan::a_tile_bytes(kArchitecture, kRows));
+
   uint32_t base;
   int k_tiles;
 
-  VOLTUR_DEVICE ATile k_tile(int m_tile, int index) const {
-    return {base + (m_tile * k_tiles + index) * ATile::kBytes};
+  VOLTUR_DEVICE Tile k_tile(int m_tile, int index) const {
+    return {base + (m_tile * k_tiles + index) * Tile::kBytes};
   }
   VOLTUR_DEVICE ResidentA from_m_tile(int m_tile) const {
     return {k_tile(m_tile, 0).base, k_tiles};
@@ -33,15 +34,16 @@ struct ResidentA {
 };
 
 // If channel-major, each fragment is transposed.
-template <int kMTiles>
+template <int kRows = kWarpM>
 struct WarpAccumulator {
-  Fragment fragment[kMTiles * kFragmentsM][kFragmentsN];
+  static constexpr int kFragments = kRows / kFragment;
+  Fragment fragment[kFragments][kFragmentsN];
 
   // Calls visit(row fragment, slot).
   template <class Visit>
   static VOLTUR_DEVICE void for_each_slot(Visit visit) {
 #pragma unroll
-    for (int n = 0; n < kMTiles * kFragmentsM * 8; ++n) visit(n / 8, n % 8);
+    for (int n = 0; n < kFragments * 8; ++n) visit(n / 8, n % 8);
   }
 };
 
@@ -69,8 +71,8 @@ class WeightStream {
   }
 
   // acc += resident A * the current N tile. The stream then stands at `next`.
-  template <int kMTiles>
-  VOLTUR_DEVICE void mma(WarpAccumulator<kMTiles>& acc, const ResidentA& resident_a,
+  template <int kRows, int kTileRows>
+  VOLTUR_DEVICE void mma(WarpAccumulator<kRows>& acc, const ResidentA<kTileRows>& resident_a,
                          const Half* next) {
     const int leap = kByLeaps ? next - k_tile_ - (resident_a.k_tiles - 1) * kKTileWeights : 0;
 #pragma unroll 1
@@ -82,9 +84,9 @@ class WeightStream {
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-        for (int r = 0; r < kMTiles * kFragmentsM; ++r) {
+        for (int r = 0; r < kRows / kFragment; ++r) {
           const OperandFragment rows = load_fragment<!kChannelMajor, kChannelMajor>(
-              resident_a.k_tile(r / kFragmentsM, k_tile), r % kFragmentsM * kFragment, 0,
+              resident_a.k_tile(r * kFragment / kTileRows, k_tile), r * kFragment % kTileRows, 0,
               step * kFragment);
 #pragma unroll
           for (int c = 0; c < kFragmentsN; ++c) {

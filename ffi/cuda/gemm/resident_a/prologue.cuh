@@ -63,8 +63,8 @@ class ResidentARows {
     }
   }
 
-  template <class Element>
-  VOLTUR_DEVICE void commit_normalised(const ResidentA& resident_a, float eps) const {
+  template <class Element, class Resident>
+  VOLTUR_DEVICE void commit_normalised(const Resident& resident_a, float eps) const {
     bool in_range = true;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -89,8 +89,8 @@ class ResidentARows {
   }
 
   // As they are. Where they must be rescaled, this calls note(row, its scale).
-  template <class Note>
-  VOLTUR_DEVICE void commit(const ResidentA& resident_a, Note note) const {
+  template <class Resident, class Note>
+  VOLTUR_DEVICE void commit(const Resident& resident_a, Note note) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       float amax = 0;
@@ -124,8 +124,8 @@ class ResidentARows {
   }
 
   // Gives whether the row's sums were in range, which matters only without kScaled.
-  template <class Element, bool kScaled>
-  VOLTUR_DEVICE bool commit_normalised_row(const ResidentA& resident_a, int row,
+  template <class Element, bool kScaled, class Resident>
+  VOLTUR_DEVICE bool commit_normalised_row(const Resident& resident_a, int row,
                                            const Run (&runs)[kKTiles], float eps) const {
     float values[kKTiles][kChunkElements], largest = 0, sum = 0, squares = 0;
 #pragma unroll
@@ -169,12 +169,12 @@ class ResidentARows {
     return is_in_range(total);
   }
 
-  template <class Value>
-  VOLTUR_DEVICE void put(const ResidentA& resident_a, int row, int k_tile,
+  template <int kTileRows, class Value>
+  VOLTUR_DEVICE void put(const ResidentA<kTileRows>& resident_a, int row, int k_tile,
                          const Value& value) const {
-    const ATile tile = resident_a.k_tile(first_row_ / kWarpM, k_tile);
+    const auto tile = resident_a.k_tile(first_row_ / kTileRows, k_tile);
     if (k_tile < resident_a.k_tiles)
-      shared_store(tile.at(first_row_ % kWarpM, column(0), row, 0), value);
+      shared_store(tile.at(first_row_ % kTileRows, column(0), row, 0), value);
   }
 
   Run runs_[kRows][kKTiles] = {};
@@ -183,19 +183,23 @@ class ResidentARows {
 };
 
 // Calls commit(ResidentARows) for all the rows of a block.
-template <class T, class Land>
-VOLTUR_DEVICE void with_rows(const Matrix<const T>& x, int m_tiles, int warps, Land commit) {
+template <int kRows, class T, class Land>
+VOLTUR_DEVICE void with_rows(const Matrix<const T>& x, int warps, Land commit) {
   const auto fill = [&](auto k_tiles) {
     using Rows = ResidentARows<T, k_tiles>;
 #pragma unroll 1
-    for (int row = 0; Rows(row).starts_below(m_tiles * kWarpM); row += warps * Rows::kWarpRows) {
+    for (int row = 0; Rows(row).starts_below(kRows); row += warps * Rows::kWarpRows) {
       Rows rows(row);
       rows.fetch(x);
       commit(rows);
     }
   };
-  x.columns <= 2 * kBlockK ? fill(std::integral_constant<int, 2>{})
-                           : fill(std::integral_constant<int, plan::kMaxResidentK / kBlockK>{});
+  if constexpr (kRows == plan::kWideM) {
+    fill(std::integral_constant<int, plan::kMaxWideK / kBlockK>{});
+  } else {
+    x.columns <= 2 * kBlockK ? fill(std::integral_constant<int, 2>{})
+                             : fill(std::integral_constant<int, plan::kMaxResidentK / kBlockK>{});
+  }
 }
 
 }  // namespace voltur

@@ -5,19 +5,51 @@
 
 namespace voltur {
 
-template <class Stored>
-VOLTUR_KERNEL(kCardTiles.resident_a.two_layer_threads[0], 1)
+// An N tile of the result. The stream stands at the gate's weights, and ends at `next`.
+template <class Stored, int kRows>
+VOLTUR_DEVICE void gated_projection(WarpAccumulator<kRows>& acc,
+                                    const TriangleOutputArguments& args,
+                                    WeightStream<Stored, false>& stream, const ResidentA<kRows>& x,
+                                    const ResidentA<kRows>& product, const FragmentLayout& layout,
+                                    int group, int n_tile, const Half* next) {
+  stream.mma(acc, x, n_tile_weights(args.projection, group, n_tile));
+  const BiasAndScale<Stored> gate_terms(args.gate, group, n_tile, layout.afresh());
+  uint32_t gates[kRows / kFragment][8];  // in float16, to save registers, and scaled into its range
+  acc.for_each_slot([&](int r, int s) {
+    const auto gate = [&](int c) {
+      return kFp16Amax * sigmoid(gate_terms.value(acc, r, c, s)).value;
+    };
+    gates[r][s] = pack<Half>(gate(0), gate(1));
+  });
+  acc = {};
+  stream.mma(acc, product, next);
+  const BiasAndScale<Stored> terms(args.projection, group, n_tile, layout.afresh());
+  acc.for_each_slot([&](int r, int s) {
+    float gate[kFragmentsN];
+    unpack<Half>(gates[r][s], gate[0], gate[1]);
+#pragma unroll
+    for (int c = 0; c < kFragmentsN; ++c) {
+      acc.fragment[r][c].slot[s] = terms.value(acc, r, c, s) * (gate[c] / kFp16Amax);
+    }
+  });
+}
+
+// For widths up to kWidth.
+template <class Stored, int kWidth>
+VOLTUR_KERNEL(kWidth > 128 ? 256 : kCardTiles.resident_a.two_layer_threads[0], 1)
 triangle_output_kernel(const TriangleOutputArguments args) {
   using Element = TensorElement<Stored>;
-  constexpr int kKTiles = plan::kMaxTriangleWidth / kBlockK;
-  const ResidentABlock<Stored> block(args, 1);
-  const int group = block.group(), n_tile = warp_index();
-  const ResidentA x{0, args.gate.k_tiles}, product{x.from_m_tile(1).base, args.projection.k_tiles};
-  const StagingTile staging{n_tile * StagingTile::kBytes};
+  constexpr int kKTiles = kWidth / kBlockK, kWarps = plan::warps_for(kWidth);
+  constexpr int kRows = plan::tile_rows_for(kWidth), kOutputs = kWarpM / kRows;
+  const ResidentABlock<Stored, kRows> block(args);
+  const int group = block.group(), warp = warp_index();
+  const ResidentA<kRows> x{0, args.gate.k_tiles};
+  const ResidentA<kRows> product{x.from_m_tile(1).base, args.projection.k_tiles};
+  const StagingTile staging{warp * StagingTile::kBytes};
   const FragmentLayout layout(staging.base);
   if (FragmentLayout::kScratchBytes > 0) sync_block();
 
-  const float masks[] = {block.mask(lane_index()), block.mask(lane_index() + kWarpSize)};
+  const float masks[] = {block.mask(lane_index()), block.mask(lane_index() + kRows - kWarpSize)};
   ResidentARows<Stored, kKTiles> x_rows;
   x_rows.fetch(block.x());
   const auto load_a = [&](auto type) {
@@ -32,44 +64,39 @@ triangle_output_kernel(const TriangleOutputArguments args) {
   };
   args.product.data.dtype == Dtype::kFloat32 ? load_a(float{}) : load_a(Stored{});
 
-  const int own = std::min(n_tile, args.gate.n_tiles - 1);
-  const Half* projection = n_tile_weights(args.projection, group, own);
-  WeightStream<Stored, false> stream(n_tile_weights(args.gate, group, own));
+  const auto gate_weights = [&](int n_tile) {
+    return n_tile_weights(args.gate, group, std::min(n_tile, args.gate.n_tiles - 1));
+  };
+  WeightStream<Stored, false> stream(gate_weights(warp));
   sync_block();
   const uint32_t live[] = {ballot(masks[0] != 0), ballot(masks[1] != 0)};
-  WarpAccumulator<1> acc{};
-  if (n_tile == own && (live[0] | live[1]) != 0) {
-    stream.mma(acc, x, projection);
-    const BiasAndScale<Stored> gate_terms(args.gate, group, own, layout.afresh());
-    uint32_t gates[kFragmentsM][8];  // in float16, to save registers, and scaled into its range
-    acc.for_each_slot([&](int r, int s) {
-      const auto gate = [&](int c) {
-        return kFp16Amax * sigmoid(gate_terms.value(acc, r, c, s)).value;
-      };
-      gates[r][s] = pack<Half>(gate(0), gate(1));
-    });
-    acc = {};
-    stream.mma(acc, product, projection);
-    const BiasAndScale<Stored> terms(args.projection, group, own, layout.afresh());
-    acc.for_each_slot([&](int r, int s) {
-      float gate[kFragmentsN];
-      unpack<Half>(gates[r][s], gate[0], gate[1]);
+  WarpAccumulator<kRows> outputs[kOutputs] = {};
 #pragma unroll
-      for (int c = 0; c < kFragmentsN; ++c) {
-        acc.fragment[r][c].slot[s] = terms.value(acc, r, c, s) * (gate[c] / kFp16Amax);
-      }
-    });
+  for (int i = 0, n_tile = warp; i < kOutputs; ++i, n_tile += kWarps) {
+    if (n_tile < args.gate.n_tiles && (live[0] | live[1]) != 0) {
+      gated_projection(outputs[i], args, stream, x, product, layout, group, n_tile,
+                       gate_weights(n_tile + kWarps));
+    }
   }
   sync_block();
-  ResidentABlock<Stored>(args, 1).store(acc, layout, staging, args.output, n_tile,
-                                        [&](int piece) { return live[piece]; });
+#pragma unroll
+  for (int i = 0; i < kOutputs; ++i) {
+    ResidentABlock<Stored, kRows>(args).store(outputs[i], layout, staging, args.output,
+                                              warp + i * kWarps,
+                                              [&](int piece) { return live[piece]; });
+  }
 }
 
 void launch_triangle_output(const plan::Launch& shape, const TriangleOutputArguments& args,
                             Stream stream) {
-  launch(dispatch_dtype<Half, BFloat>(
-             args.dtype, [](auto type) { return triangle_output_kernel<decltype(type)>; }),
-         shape, stream, args);
+  const auto instance = [&](auto type) {
+    using Stored = decltype(type);
+    if (args.tile_rows == plan::kWideM) return triangle_output_kernel<Stored, plan::kMaxWideK>;
+    return args.n_warps == plan::warps_for(128)
+               ? triangle_output_kernel<Stored, 128>
+               : triangle_output_kernel<Stored, plan::kMaxResidentK>;
+  };
+  launch(dispatch_dtype<Half, BFloat>(args.dtype, instance), shape, stream, args);
 }
 
 }  // namespace voltur

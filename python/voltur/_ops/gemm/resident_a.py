@@ -23,8 +23,8 @@ def _rows(x: jax.Array) -> tuple[int, Axes]:
     return x.size // x.shape[-1], row_axes(x.ndim - 1)
 
 
-def _fits(depth: int, *widths: int, most: int = _plan.MAX_RESIDENT_K) -> bool:
-    return depth <= most and packing.whole_chunks(depth, *widths)
+def _fits(depth: int, *widths: int) -> bool:
+    return depth <= _plan.MAX_WIDE_K and packing.whole_chunks(depth, *widths)
 
 
 def _n_tiles(width: int, step: int = _plan.WARP_N) -> int:
@@ -187,7 +187,7 @@ class TriangleOutput(Composite[TriangleOutputOperands, tuple[jax.Array]]):
     def launch(self, operands: TriangleOutputOperands, sm: int) -> _plan.Launch | None:
         x, product, wo = operands.x, operands.product, operands.wo
         widths = (len(product), x.shape[-1], wo.shape[1])
-        if not _fits(max(widths), *widths, most=_plan.MAX_TRIANGLE_WIDTH):
+        if not _fits(max(widths), *widths):
             return None
         return _plan.triangle_output(sm, _rows(x)[0], *widths).launch
 
