@@ -41,7 +41,7 @@ def install(tmp_path):
     index = tmp_path / "index"
     for version in (OLD, NEW):
         plugin = f"jax-cuda12-plugin=={version}; extra == 'cuda12'"
-        wheel(index, "jax", version, f"jaxlib=={version}", plugin)
+        wheel(index, "jax", version, f"jaxlib=={version}", "numpy", plugin)
         wheel(index, "jaxlib", version)
         wheel(index, "jax-cuda12-plugin", version)
     wheel(index, "colabfold", "1.6.3", "jax<0.12; extra == 'alphafold'")
@@ -91,7 +91,7 @@ def test_the_notebook_takes_the_uploaded_wheels_and_keeps_colabs_jax(install):
 
 
 def test_one_command_gives_a_v100_its_client_plugin_and_cudnn(install):
-    found = install('pip install --find-links dist "voltur[v100,colabfold]==0.1.0"')
+    found = install('pip install --find-links dist "voltur[volta,colabfold]==0.1.0"')
     wanted = expected(OLD) | {"colabfold": "1.6.3", "nvidia-cudnn-cu12": "9.10"}
     wanted["voltur-sm70"] = wanted.pop("voltur-sm75")
     assert found == wanted

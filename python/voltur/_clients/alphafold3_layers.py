@@ -3,6 +3,7 @@
 DeepMind's classes take only the leading arguments. alphafold3-colabfold adds the rest.
 """
 
+import importlib
 from typing import Any
 
 import haiku as hk
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from voltur._clients import haiku_modules
 from voltur._clients.haiku_modules import DIRECTIONS, Layer
 from voltur._ops.alphafold import modules, outer_product
+from voltur._rewrite import installation
 
 # alphafold3-colabfold runs many models on the same classes. In the modules here, these differ from
 # AlphaFold3 at most by their widths, the outer product mean and the bias of the column attention.
@@ -143,7 +145,58 @@ def _outer_product_mean(
     return outer_product.outer_product_mean(act, mask, implementation=name, **p)
 
 
+def _pairformer_block(
+    module: Any,
+    name: str | None,
+    act: jax.Array,
+    pair_mask: jax.Array,
+    single_act: Any = None,
+    seq_mask: Any = None,
+    use_dropout: Any = False,
+    extra_pair_bias: Any = None,
+    keep_mask: Any = None,
+) -> Any:
+    """Algorithm 17 of the paper. The model's own block adds each update in a pass of XLA's, which
+    together move nearly as many bytes as our kernels."""
+    is_plain = use_dropout is False and extra_pair_bias is None and keep_mask is None
+    if not (is_plain and getattr(module, "with_pair_attention", True)):
+        return None
+    classes = importlib.import_module(module.__module__)
+    config, settings = module.config, module.global_config
+    if _model(module) != "alphafold3" or not _are_ours(classes):
+        return None
+    for direction in DIRECTIONS.values():
+        scope = f"triangle_multiplication_{direction}"
+        update = classes.TriangleMultiplication(getattr(config, scope), settings, name=scope)
+        act = update(act, pair_mask, residual=act)
+    for scope, is_column in (("pair_attention1", False), ("pair_attention2", True)):
+        update = classes.GridSelfAttention(config.pair_attention, settings, is_column, name=scope)
+        act = update(act, pair_mask, residual=act)
+    update = classes.TransitionBlock(config.pair_transition, settings, name="pair_transition")
+    act = update(act, residual=act)
+    if not module.with_single:
+        return act
+
+    width, attention = act.shape[-1], config.single_attention
+    bias = modules.pair_bias(
+        *(act, *haiku_modules.norm("single_pair_logits_norm", width)),
+        _weights("single_pair_logits_projection", act, width, attention.num_head),
+        implementation=name,
+    )
+    single_act += classes.diffusion_transformer.self_attention(
+        single_act, seq_mask, bias, attention, settings, name="single_attention_"
+    )
+    update = classes.TransitionBlock(config.single_transition, settings, name="single_transition")
+    return act, update(single_act, residual=single_act)
+
+
+def _are_ours(classes: Any) -> bool:
+    """Only our stand-ins are sure to take a residual."""
+    return all(installation.original(classes, x) is not getattr(classes, x) for x in LAYERS)
+
+
 LAYERS: dict[str, Layer] = {
+    "PairFormerIteration": _pairformer_block,
     "TransitionBlock": _transition,
     "TriangleMultiplication": _triangle_multiplication,
     "GridSelfAttention": _triangle_attention,

@@ -48,9 +48,8 @@ transition_kernel(const TransitionArguments args) {
   const FragmentLayout layout(staging.base);
   const int m_tile = kMTiles > 1 && warp >= n_warps, place = warp - m_tile * n_warps;
   const auto output_tile = [&](int i) { return warp + i * n_warps; };
-  const auto has_output = [&](int i) {
-    return i < kOutputs && output_tile(i) < args.second.n_tiles;
-  };
+  const bool has_output[] = {warp < args.second.n_tiles,
+                             kOutputs > 1 && output_tile(1) < args.second.n_tiles};
 
   bool live = false;
 #pragma unroll
@@ -67,32 +66,31 @@ transition_kernel(const TransitionArguments args) {
   sync_block();
 
   WarpAccumulator<kRows> outputs[kOutputs] = {};
-  const int n_tiles = any_lane(live) ? args.first.n_tiles : 0;
+  const int n_tiles = args.first.n_tiles;
 #pragma unroll 1
-  for (int n_tile = place; n_tile < n_tiles; n_tile += n_warps) {
+  for (int n_tile = any_lane(live) ? place : n_tiles; n_tile < n_tiles; n_tile += n_warps) {
     WarpAccumulator<kTileRows> acc{};
-    const auto weights_of = [&](int i) {
-      return has_output(i) ? second_weights + i * output_stride : first_weights(n_tile + n_warps);
-    };
-    stream.mma(acc, x.from_m_tile(m_tile), weights_of(0));
+    stream.mma(acc, x.from_m_tile(m_tile),
+               has_output[0] ? second_weights : first_weights(n_tile + n_warps));
     put_hidden(acc, BiasAndScale<Stored>(args.first, group, n_tile, layout.afresh()), args.gated,
                layout, hidden.from_m_tile(m_tile), unhoisted(place));
-#pragma unroll
-    for (int i = 0; i < kOutputs; ++i) {
-      if (has_output(i)) stream.mma(outputs[i], hidden, weights_of(i + 1));
+    if (has_output[0]) {
+      stream.mma(outputs[0], hidden,
+                 has_output[1] ? second_weights + output_stride : first_weights(n_tile + n_warps));
     }
+    if (has_output[1]) stream.mma(outputs[kOutputs - 1], hidden, first_weights(n_tile + n_warps));
     second_weights += hidden.k_tiles * kKTileWeights;
   }
   sync_block();
-#pragma unroll
-  for (int i = 0; i < kOutputs; ++i) {
-    if (!has_output(i)) return;
+  const auto store = [&](int i) {
     BiasAndScale<Stored>(args.second, group, output_tile(i), layout.afresh())
         .apply(outputs[i], [](float x) { return x; });
     const ResidentABlock<Stored, kRows> again(args);  // which costs less than its registers
     again.store(outputs[i], layout, staging, args.output, output_tile(i),
                 [&](int piece) { return again.live_rows(piece * kWarpSize); });
-  }
+  };
+  if (has_output[0]) store(0);
+  if (has_output[1]) store(kOutputs - 1);
 }
 
 void launch_transition(const plan::Launch& shape, const TransitionArguments& args, Stream stream) {

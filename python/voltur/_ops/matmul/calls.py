@@ -53,6 +53,8 @@ class _Calls:
         how = BY_AMAX if is_wide else BY_NORM
         left, rows = self._in_fp16(self.left, self.problem.left, how)
         right, columns = self._in_fp16(self.right, self.problem.right, how)
+        # Or XLA would merge the matmuls of one operand, and then copy each part of the result.
+        left, right = jax.lax.optimization_barrier((left, right))
         product = jax.lax.dot_general(
             *(left, right, (((2,), (2,)), ((0,), (0,))), jax.lax.Precision.DEFAULT),
             preferred_element_type=jnp.float32 if is_wide else jnp.float16,
