@@ -17,6 +17,18 @@ enum : size_t {
 };
 // clang-format on
 
+Regular regular_of(const AttentionArguments& args) {
+  if (args.soft_cap != 0 || args.drops) {
+    const bool suits =
+        args.soft_cap != 0 ? is_usual_cap(args.soft_cap) : plan::keeps_order(args.scale);
+    return suits ? Regular::kCappedOrDropped : Regular::kNothing;
+  }
+  const bool is_alone = args.mask.data == nullptr && args.query_segments.data == nullptr &&
+                        args.ranges.data == nullptr;
+  return is_alone && args.bias_has_pairs && args.bias_dtype == Dtype::kFloat32 ? Regular::kBiased
+                                                                               : Regular::kNothing;
+}
+
 struct Common {
   Common(const Call& call, const Buffer& result, Dtype dtype)
       : call(call),
@@ -128,6 +140,7 @@ struct Common {
     const int rows = bwd_dkv ? args.keys : args.queries;
     args.ranges = integers<int>(
         kRanges, "ranges", {or_one(args.heads), {plan::divide_up(rows, plan::kWarpSize)}, {4}});
+    args.regular = regular_of(args);
     problem.needs_general_path |= args.ranges.data != nullptr;
     require(!bwd_dkv || args.heads_per_key_head == 1 || args.key_mask.head == 0 ||
                 args.mask.data != nullptr,

@@ -58,10 +58,11 @@ struct Common {
 
   // After the operands: their scales.
   void restore(const Grouped<AnyArray>& product) const {
-    launch_matmul_restore(plan::plan_restore(problem),
+    const bool in_place = product.data.dtype == Dtype::kFloat32;
+    launch_matmul_restore(plan::plan_restore(problem, in_place),
                           {args, product, scales(2, padded_rows()), scales(3, columns),
                            FastDivmod(divide_up(columns, plan::kRestoreColumns)),
-                           FastDivmod(divide_up(problem.rows, plan::kRestoreRows)),
+                           FastDivmod(divide_up(problem.rows, plan::restore_strip_rows(in_place))),
                            static_cast<int>(problem.instances)},
                           call.stream);
   }
@@ -92,7 +93,7 @@ void matmul_scale(const Call& call) {
   if (packed) plan::k_tiles_of(depth);
   const plan::ScalePlan plan =
       plan::plan_scale(groups * batch, rows, depth, operand.transposed,
-                       operand.array.data.dtype == Dtype::kFloat32 ? 4 : 2);
+                       operand.array.data.dtype == Dtype::kFloat32 ? 4 : 2, packed);
   launch_matmul_scale(
       plan.launch,
       {operand, scaling, fp16.expect({{groups}, {batch}, {rows}, {depth}}).data<Half>(),
@@ -140,10 +141,11 @@ void matmul_shallow(const Call& call) {
   const Buffer packed = call.operand(2, "packed operand", 4, {Dtype::kFloat16}).required();
   packed.aligned(32).expect(
       {or_one(c.groups), {c.batch}, {columns}, {plan.k_tiles * plan::kBlockK}});
-  launch_matmul_shallow(plan.launch,
-                        {c.args, packed.grouped<const Half>(), c.scales(3, columns), plan.k_tiles,
-                         plan.warps, FastDivmod(plan.row_blocks), FastDivmod(plan.column_blocks)},
-                        call.stream);
+  launch_matmul_shallow(
+      plan.launch,
+      {c.args, packed.grouped<const Half>(), c.scales(3, columns), plan.k_tiles, plan.n_tiles,
+       plan.warps, FastDivmod(plan.row_blocks), FastDivmod(plan.column_blocks)},
+      call.stream);
 }
 
 // The result is partial sums, [group, batch, splits, rows, padded columns].

@@ -36,7 +36,6 @@ struct Common {
         x.dtype(),
         0,
         0,
-        0,
         {}};
   }
 
@@ -68,7 +67,6 @@ struct Common {
   // With the plan's warps, and the first result as the output.
   ResidentAArguments planned(const plan::ResidentAPlan& plan, bool channel_major = false) const {
     ResidentAArguments result = args;
-    result.tile_rows = plan.tile_rows;
     result.m_tiles = plan.m_tiles;
     result.n_warps = plan.n_warps;
     result.row_blocks = FastDivmod(divide_up(args.rows, plan.m_tiles * plan.tile_rows));

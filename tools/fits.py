@@ -1,12 +1,14 @@
-"""Rewrites "What fits in 16 GB" in docs/clients.md, from AlphaFold2 compiled for each card.
+"""Prints the longest input that fits in 16 GB, from each client's model compiled for a card.
 
-usage: python -m tools.card_compile -m tools.fits
+usage: python -m tools.card_compile -m tools.fits CARD CLIENT..., with those clients installed.
 """
 
+import contextlib
 import importlib
-import re
+import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,12 +16,11 @@ import numpy as np
 import voltur
 from voltur._runtime import terminal
 
-from tools.card_compile import ROOT, compile_for
+from tools.card_compile import compile_for, pretending
 from tools.cards import CARDS, Card
 
-PAGE = ROOT / "docs/clients.md"
-LENGTHS = (1000, 2000, 2500)
-LIMIT = 16e9
+LIMIT, STEP = 16e9, 50
+Program = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def needed_bytes(compiled: jax.stages.Compiled) -> int:
@@ -28,36 +29,73 @@ def needed_bytes(compiled: jax.stages.Compiled) -> int:
     return int(arrays - memory.alias_size_in_bytes + memory.temp_size_in_bytes)
 
 
-def longest(lengths: Sequence[int], sizes: Sequence[int]) -> int:
-    """The length that takes LIMIT, rounded down to 50. Most memory grows with its square."""
-    if not sizes[0] <= LIMIT <= sizes[-1] or list(sizes) != sorted(sizes):
-        raise ValueError(f"cannot interpolate to {LIMIT:.0f} bytes: {lengths} take {sizes}")
-    return int(np.sqrt(np.interp(LIMIT, sizes, np.square(lengths)))) // 50 * 50
+def longest(size_at: Callable[[int], int], guess: int) -> int:
+    """A multiple of STEP that fits, where the line through the last two sizes says that the next
+    does not. Most memory grows with the square of the length."""
+    sizes, length = {0: 0}, guess
+    while length not in sizes:
+        sizes[length] = size_at(length)
+        (before, smaller), (_, size) = list(sizes.items())[-2:]
+        slope = (size - smaller) / (length**2 - before**2)
+        wanted = math.sqrt(max(length**2 + (LIMIT - size) / slope, 0)) if slope > 0 else 2 * length
+        too_long = [n - STEP for n, own in sizes.items() if own > LIMIT]
+        fitting = max(n for n, own in sizes.items() if own <= LIMIT)
+        length = max(min([int(wanted) // STEP * STEP, *too_long]), fitting)
+    return length
 
 
-def compiled_networks(card: Card, lengths: Sequence[int]) -> Iterator[jax.stages.Compiled]:
-    network, kind = importlib.import_module("tests.clients.network"), "monomer"
+def alphafold2(kind: str, length: int, is_ours: bool) -> Program:
+    network = importlib.import_module("tests.clients.network")
     rows, extra, templates = network.DEPTHS[kind]
     key, small = jax.random.PRNGKey(0), network.features(kind, 8, 0, rows, extra, templates)
     parameters = jax.eval_shape(network.network(kind, rows, extra, False, False).init, key, small)
-
-    def apply(*args: Any) -> Any:
-        with voltur.colabfold.install():  # in here, where voltur sees the card
-            return network.network(kind, rows, extra, True, True).apply(*args)
-
-    for length in lengths:
-        print(f"Compiling {length} residues for a {card.name}", file=sys.stderr)
-        batch = network.features(kind, length, 0, rows, extra, templates)
-        yield compile_for(card, apply, parameters, key, batch)
+    model = network.network(kind, rows, extra, True, is_ours, "float16" if is_ours else "bfloat16")
+    return model.apply, (parameters, key, network.features(kind, length, 0, rows, extra, templates))
 
 
-def row(card: Card) -> list[str]:
-    sizes = [needed_bytes(compiled) for compiled in compiled_networks(card, LENGTHS)]
-    return [card.name, *(f"{size / 1e9:.1f} GB" for size in sizes), f"{longest(LENGTHS, sizes):,}"]
+def alphafold3(length: int, is_ours: bool) -> Program:
+    tool = importlib.import_module("tools.alphafold3")
+    program: Program = tool.prepared(tool.network, length, "xla")
+    return program
+
+
+def design(length: int, is_ours: bool) -> Program:
+    """The gradient of a design step of the multimer model, with templates."""
+    designer = importlib.import_module("tests.clients.real.designer")
+    model, inputs = designer.designer(True, True, length, is_short=False)
+    parameters = designer.parameter_shapes(True, is_short=False)
+    key = np.zeros(2, "uint32")
+    return model._model["grad_fn"], (model._params, parameters, inputs, key)
+
+
+# Each with its entry, and guesses at the lengths with and without us.
+CLIENTS: dict[str, tuple[Callable[[int, bool], Program], Any, tuple[int, int]]] = {
+    "monomer": (partial(alphafold2, "monomer"), voltur.colabfold, (2150, 1750)),
+    "multimer": (partial(alphafold2, "multimer"), voltur.colabfold, (2150, 1750)),
+    "alphafold3": (alphafold3, voltur.alphafold3, (1500, 1200)),
+    "design": (design, voltur.colabdesign, (750, 450)),
+}
+
+
+def size_at(card: Card, client: str, is_ours: bool, length: int) -> int:
+    program, entry, _ = CLIENTS[client]
+    with pretending(card), entry.install() if is_ours else contextlib.nullcontext():
+        function, args = program(length, is_ours)
+        size = needed_bytes(compile_for(card, function, *args))
+    print(f"{client} at {length}, ours: {is_ours}: {size / 1e9:.1f} GB", file=sys.stderr)
+    return size
 
 
 if __name__ == "__main__":
-    header = ["Card", *(f"{length:,} residues" for length in LENGTHS), "Residues in 16 GB"]
-    table = terminal.table(header, [row(card) for card in CARDS])
-    print(table)
-    PAGE.write_text(re.sub(r"(<!-- fits -->\n)(\|.*\n)*", rf"\g<1>{table}\n", PAGE.read_text()))
+    (chosen,) = (card for card in CARDS if card.name == sys.argv[1])
+    rows = [
+        [
+            client,
+            *(
+                f"{longest(partial(size_at, chosen, client, is_ours), guess):,}"
+                for is_ours, guess in zip((True, False), CLIENTS[client][2], strict=True)
+            ),
+        ]
+        for client in sys.argv[2:]
+    ]
+    print(terminal.table([chosen.name, "With voltur", "Without"], rows))

@@ -44,8 +44,9 @@ struct ScalePlan {
 constexpr int most_scale_octets(int element_bytes) { return 128 / element_bytes; }
 
 // `transposed`: memory runs along the rows, so a block needs several octets of them for 64 bytes.
+// Shared memory: a factor and a summary for each thread, and its square if that is to be packed.
 inline ScalePlan plan_scale(int64_t instances, int64_t rows, int64_t depth, bool transposed,
-                            int element_bytes) {
+                            int element_bytes, bool packed) {
   MatmulProblem{instances, rows, depth, 1}.check_limits();
   const int least = transposed ? 64 / (kOctet * element_bytes) : 1;
   const int64_t k_tiles = divide_up(depth, kBlockK);
@@ -55,16 +56,21 @@ inline ScalePlan plan_scale(int64_t instances, int64_t rows, int64_t depth, bool
   const int row_blocks = divide_up(rows, row_octets * kOctet);
   const int threads = round_up(row_octets * k_octets * kOctet, kWarpSize);
   return {row_octets, k_octets, row_blocks,
-          checked({block_count({instances, row_blocks}), threads, threads * (16 + 4)})};
+          checked({block_count({instances, row_blocks}), threads,
+                   threads * (4 + 16 + (packed ? kOctet * kChunkBytes : 0))})};
 }
 
 // The pass after XLA's matmul. A warp takes this much of the result.
 constexpr int kRestoreRows = 32, kRestoreColumns = 64, kRestoreWarps = 4;
 
-inline Launch plan_restore(const MatmulProblem& problem) {
+// In place it mostly only reads the scales, so a warp takes a strip of several such tiles.
+constexpr int restore_strip_rows(bool in_place) { return kRestoreRows * (in_place ? 8 : 1); }
+
+inline Launch plan_restore(const MatmulProblem& problem, bool in_place) {
   problem.check_limits();
-  const int64_t tiles = block_count({problem.instances, divide_up(problem.rows, kRestoreRows),
-                                     divide_up(problem.columns, kRestoreColumns)});
+  const int64_t tiles =
+      block_count({problem.instances, divide_up(problem.rows, restore_strip_rows(in_place)),
+                   divide_up(problem.columns, kRestoreColumns)});
   require_within("the number of tiles", tiles, kMaxBlocks - kRestoreWarps);
   return {divide_up(tiles, kRestoreWarps), kRestoreWarps * kWarpSize, 0};
 }
@@ -74,7 +80,7 @@ inline Launch plan_restore(const MatmulProblem& problem) {
 constexpr int kShallowNTiles = 32;
 
 struct ShallowPlan {
-  int k_tiles, warps, row_blocks, column_blocks;
+  int k_tiles, n_tiles, warps, row_blocks, column_blocks;
   Launch launch;
 };
 
@@ -87,10 +93,24 @@ inline ShallowPlan plan_shallow(Architecture architecture, const MatmulProblem& 
   problem.check_limits();
   const int k_tiles = k_tiles_of(problem.depth), warps = std::max(k_tiles * kWarpM / kSlabRows, 4);
   const int row_blocks = divide_up(problem.rows, kWarpM);
-  const int column_blocks = divide_up(problem.columns, kShallowNTiles * kWarpN);
+  // A small matmul needs more blocks to fill the card.
+  const auto column_blocks_of = [&](int n_tiles) {
+    return divide_up(problem.columns, n_tiles * kWarpN);
+  };
+  const int enough = 4 * planned_card(architecture).multiprocessors;
+  int n_tiles = kShallowNTiles;
+  while (n_tiles >= 2 * warps &&
+         block_count({problem.instances, row_blocks, column_blocks_of(n_tiles)}) < enough) {
+    n_tiles /= 2;
+  }
+  const int column_blocks = column_blocks_of(n_tiles);
   const int bytes = k_tiles * a_tile_bytes(architecture) + (2 * k_tiles + 1) * kWarpM * 4 +
                     warps * scratch_bytes(architecture);
-  return {k_tiles, warps, row_blocks, column_blocks,
+  return {k_tiles,
+          n_tiles,
+          warps,
+          row_blocks,
+          column_blocks,
           checked({block_count({problem.instances, row_blocks, column_blocks}), warps * kWarpSize,
                    bytes})};
 }

@@ -84,11 +84,11 @@ def features(kind, length, padding, rows, extra, templates):
     }
 
 
-def network(kind, rows, extra, half, kernels):
+def network(kind, rows, extra, half, kernels, dtype="float16"):
     model = config.model_config("model_1_ptm" if kind == "monomer" else "model_1_multimer_v3").model
     model.calc_extended_ptm = False  # which ColabFold adds
     model.global_config.update(voltur.colabfold.dispatch() | {"use_pallas": kernels})
-    model.global_config.update({"bfloat16": half, "half_dtype": "float16"})
+    model.global_config.update({"bfloat16": half, "half_dtype": dtype})
     trunk = model.embeddings_and_evoformer
     for stack in (trunk.evoformer, trunk.template.template_pair_stack):
         stack.triangle_multiplication_incoming.fuse_projection_weights = True

@@ -132,6 +132,22 @@ class TestMatmuls:
         passes = [x for x in entry.values() if x.opcode in ("fusion", "copy")]
         assert len(passes) <= 1, passes
 
+    def test_matmuls_of_one_operand_stay_apart(self, card):
+        def both(x, *weights):
+            return [voltur.dot_general(x, w, (((1,), (0,)), ((), ()))) for w in weights]
+
+        x, w = (jax.ShapeDtypeStruct((rows, 1024), "bfloat16") for rows in (2048, 1024))
+        assert len(hlo.matmuls(compile_for(card, both, x, w, w))) == 2
+
+    @pytest.mark.parametrize("columns", [4000, 5000])
+    def test_a_vector_is_ours_just_where_xla_would_widen_the_matrix(self, card, columns):
+        args = [jax.ShapeDtypeStruct(x, "bfloat16") for x in ((1, 2048), (2048, columns))]
+        ours, stock = (
+            compile_for(card, lambda a, b, f=f: f(a, b, (((1,), (0,)), ((), ()))), *args)
+            for f in (voltur.dot_general, jax.lax.dot_general)
+        )
+        assert bool(hlo.handlers(ours)) == bool(hlo.matmuls(stock)) == (columns == 5000)
+
     @pytest.mark.parametrize("op", [*list(LARGE)[:6], "morpho_attention"])
     def test_float32_ops(self, card, op):
         sample = LARGE[op](Draw("float32"))

@@ -16,8 +16,6 @@ def test_on_the_card(name):
     run_apart("machine_code/on_cards.py", "-k", name, **card_compile.environment())
 
 
-def test_the_longest_protein_is_interpolated_by_the_square():
-    lengths = (1000, 2000, 2500)
-    assert fits.longest(lengths, [int(2e9 + 3000 * n**2) for n in lengths]) == 2150  # of 2,160
-    with pytest.raises(ValueError, match="cannot interpolate"):
-        fits.longest(lengths, [3000 * n for n in lengths])
+@pytest.mark.parametrize("guess", [300, 2150, 5000])
+def test_the_longest_protein_is_found_from_any_guess(guess):
+    assert fits.longest(lambda n: int(2e9 + 3000 * n**2), guess) == 2150  # of 2,160

@@ -137,3 +137,23 @@ def test_chunks_of_keys_merge_by_their_residuals(everywhere, rng, queries, keys)
     weights = np.exp(residuals - np.where(total == -np.inf, 0, total))
     merged = (weights[..., None] * outputs).sum(0).astype(q.dtype)
     assert_close(merged, oracle.dot_product_attention(q, k, v, None, mask), 2)
+
+
+REGULAR = {
+    "a float32 bias": lambda rng: {"bias": normal(rng, 2, 70, 202, dtype="float32")},
+    "a soft cap": lambda rng: {"logits_soft_cap": 40},
+    "dropout": lambda rng: {"dropout_rate": 0.3, "dropout_key": jax.random.key(0)},
+}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("form", REGULAR)
+def test_a_run_of_regular_tiles_ends_where_it_must(kernels, rng, form, dtype):
+    """At a key that outgrows the softmax, a hidden key, the window's edge and the last key."""
+    q, k, v = qkv(rng, 2, 2, 70, 202, 32, dtype=dtype)
+    k[0, 100] *= 8
+    mask = np.arange(202) != np.array([-1, 70])[:, None, None, None]
+    options = REGULAR[form](rng) | {"mask": mask, "local_window_size": (70, 170)}
+    assert_close(
+        kernels.run(OP, q, k, v, **options), oracle.dot_product_attention(q, k, v, **options)
+    )

@@ -113,6 +113,14 @@ def test_a_large_mean_does_not_cost_the_norm_its_precision(kernels):
     check_forward(kernels, changed(sample, x=sample.args[1] + 500, x_cm=sample.args[0] + 1e7))
 
 
+def test_a_bfloat16_residual_does_not_drift(kernels):
+    """The sum of two bfloat16 numbers is often a tie, and a deep stack adds hundreds."""
+    sample = Draw("bfloat16").output_projection(64, 16, 16)
+    sample = changed(sample, w=np.eye(16, dtype=jnp.bfloat16), b=None, keep=None)
+    expected = sample.arrays["o"] + sample.arrays["residual"]
+    np.testing.assert_array_equal(forward(kernels, sample), expected)
+
+
 def test_a_bfloat16_product(kernels):
     sample = Draw("bfloat16").trimul_epilogue_ln(70, 64, 128)
     kernels.check_sample(changed(sample, x_cm=sample.args[0].astype(jnp.bfloat16)))

@@ -16,7 +16,7 @@ DTYPES = ["float16", "bfloat16"]
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     "sizes",
-    [(70, 128, 264), (140, 256, 264), (3, 64, 128, "swiglu"), (9, 384, 40, "swiglu")],
+    [(70, 128, 264), (140, 256, 264), (3, 64, 128, "swiglu"), (9, 576, 40, "swiglu")],
     ids=str,
 )
 def test_transition(everywhere, dtype, sizes):

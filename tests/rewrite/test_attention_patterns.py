@@ -152,6 +152,7 @@ def test_inside_a_while_loop(rewrite, rng):
     assert_alike(actual, jax.jit(loop)(*args))
 
 
+@pytest.mark.filterwarnings("ignore:voltur.*only first derivatives")
 def test_second_derivatives_still_work(rewrite, rng):
     def product(f):
         return jax.jit(lambda *x: jax.jvp(jax.grad(lambda *x: jnp.square(f(*x)).sum()), x, x)[1])

@@ -34,6 +34,16 @@ struct AttentionGrid {
   FastDivmod row_tiles, inner_heads, batch_tiles, outer_heads;
 };
 
+// What the general path's forward pass has a loop of its own for, beside plain tiles.
+enum class Regular : uint8_t {
+  kNothing,
+  kBiased,           // a float32 bias in pairs of keys, and no other term
+  kCappedOrDropped,  // in a run of tiles without terms
+};
+
+// Those for which a short formula is within 3e-5 of the logit.
+constexpr bool is_usual_cap(float cap) { return cap >= 4 && cap <= 128; }
+
 struct AttentionArguments {
   Strided<const Half> query, key, value;
   Strided<const void> bias;
@@ -57,6 +67,7 @@ struct AttentionArguments {
   bool drops;
   bool bias_has_pairs;   // neighbouring keys can be read together
   bool has_plain_tiles;  // the logits there are a positive multiple of the products
+  Regular regular;
 };
 
 // A query's weights are exp(logit - row_max) / row_sum. The row_sum is zero if it sees nothing.

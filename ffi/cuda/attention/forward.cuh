@@ -206,6 +206,17 @@ struct ForwardBlock {
     return kHeadDim > 64 && !kCopiesAreAsync ? any_lane(kv.is_plain()) : kv.is_plain();
   }
 
+  // Also hides the keys that no query sees.
+  static VOLTUR_DEVICE void add_any_bias(TileScores& scores, const Scales& factors,
+                                         const TileScores& bias, const Pipeline& kv) {
+    for_each_element<TileScores>([&](int i, int j) {
+      // Only native bfloat16 can overflow in a product that a bias of -inf hides.
+      const bool hidden = !Format<Element>::kFitsFp16 && bias.at[i][j] == -kInfinity;
+      scores.at[i][j] = hidden ? -kInfinity : fmaf(scores.at[i][j], factors.at[i], bias.at[i][j]);
+    });
+    if (kv.visible() != bits_below(kStep)) hide_columns(scores, kv.visible());
+  }
+
   // The general path's logits, for any tile.
   static VOLTUR_DEVICE TileScores general_logits(const ForwardArguments& args,
                                                  const Queries& queries, Scales factors,
@@ -223,13 +234,7 @@ struct ForwardBlock {
       }
     }
     factors = apply_cap(scores, factors, args.soft_cap);
-    const TileScores bias = terms.bias();
-    for_each_element<TileScores>([&](int i, int j) {
-      // Only native bfloat16 can overflow in a product that a bias of -inf hides.
-      const bool hidden = !Format<Element>::kFitsFp16 && bias.at[i][j] == -kInfinity;
-      scores.at[i][j] = hidden ? -kInfinity : fmaf(scores.at[i][j], factors.at[i], bias.at[i][j]);
-    });
-    if (kv.visible() != bits_below(kStep)) hide_columns(scores, kv.visible());
+    add_any_bias(scores, factors, terms.bias(), kv);
     terms.hide(scores);
     mask.apply(scores, kv.key());
     return scores;
@@ -259,6 +264,40 @@ struct ForwardBlock {
     terms.drop(s);
     pv(output, s, kv);
     return true;
+  }
+
+  // Takes steps up to the key `last`, while the tiles are regular and the softmax stays steady.
+  template <Regular kRegular>
+  static VOLTUR_DEVICE void regular_steps(const ForwardArguments& args, const Queries& queries,
+                                          const Scales& scales, Pipeline& kv, int last,
+                                          Softmax& softmax, Output& output) {
+    constexpr bool kBiased = kRegular == Regular::kBiased;
+#pragma unroll 1
+    while (kv.key() + kStep - 1 <= last && kv.is_plain() &&
+           (kBiased || kv.visible() == bits_below(kStep))) {
+      const TileScores bias = kBiased ? General::float32_bias(args, kv.key()) : TileScores{};
+      TileScores s{};
+      queries.mma_abt(s, kv.keys());
+      Scales factors = scales;
+      if constexpr (kRescaled) {
+        for (float& x : factors.at) x = both_scales(x, column_scale(kv.amaxes().key()));
+      }
+      if (kBiased) {
+        add_any_bias(s, factors, bias, kv);
+        factors = Scales::all(1);
+      } else if (args.soft_cap != 0) {
+        factors = apply_usual_cap(s, factors, args.soft_cap);
+      }
+      if constexpr (kRescaled) {
+        for (float& x : factors.at) x *= kLog2E;
+        if (!softmax.try_lazy_update(s, factors, kv.amaxes())) return;
+      } else {
+        if (!softmax.try_lazy_update(s, factors.at[0])) return;
+      }
+      if (!kBiased) General::drop(args, kv.key(), s);
+      pv(output, s, kv);
+      kv.advance();
+    }
   }
 
   static VOLTUR_DEVICE void run(const ForwardArguments& args) {
@@ -318,7 +357,17 @@ struct ForwardBlock {
       }
       kv.advance();
       if (!steady || !mask.covers(kv.key()) || !kv.is_plain()) continue;
-      if (kGeneral && !General::is_plain(args, kv.key())) continue;
+      if constexpr (kGeneral) {
+        if (args.regular == Regular::kBiased) {
+          const int last = std::min(warp_keys - 1, mask.high);
+          regular_steps<Regular::kBiased>(args, q, scales, kv, last, softmax, o);
+        } else if (args.regular == Regular::kCappedOrDropped &&
+                   General::range().is_plain(kv.key())) {
+          const int last = std::min(General::range().plain_end - 1, mask.high);
+          regular_steps<Regular::kCappedOrDropped>(args, q, scales, kv, last, softmax, o);
+        }
+        if (args.regular == Regular::kBiased || !General::is_plain(args, kv.key())) continue;
+      }
       const int last = kGeneral ? std::min(General::range().plain_end - 1, mask.high) : mask.high;
       // The inner one does nearly all the work, and has no branch but its exits: at a hidden or
       // mixed tile, at the mask's edge, and where scores outgrow the softmax.

@@ -69,6 +69,13 @@ class GeneralPath {
   static constexpr size_t kDense = offsetof(State, terms), kSegments = kDense + 16,
                           kDropout = kDense + 32;
 
+  // It is found again when needed, to save registers.
+  static VOLTUR_DEVICE ScorePlace place_of(int offset) {
+    const auto origin = kept<Words<2>>(offsetof(State, origin));
+    const int row = origin.word[0], column = origin.word[1] + offset;
+    return {kBwdDkv ? column : row, kBwdDkv ? row : column};
+  }
+
  public:
   static VOLTUR_DEVICE void start(const AttentionArguments& args, const WarpOrigin& origin) {
     const int row = origin.row + origin.warp_row, column = origin.column;
@@ -94,6 +101,20 @@ class GeneralPath {
     return args.has_plain_tiles && range().is_plain(column);
   }
 
+  // For Regular::kBiased.
+  static VOLTUR_DEVICE Tile float32_bias(const AttentionArguments& args, int column) {
+    ScoreBias<kRows, kColumns, kBwdDkv> bias;
+    const auto* first = static_cast<const uint32_t*>(kept<HeadTerms::Dense>(kDense).bias);
+    bias.fetch_pairs(args, first, place_of(column));
+    return bias.widen(Dtype::kFloat32);
+  }
+
+  static VOLTUR_DEVICE void drop(const AttentionArguments& args, int column, Tile& tile) {
+    if (!args.drops) return;
+    ScoreMasks<kRows, kColumns, kBwdDkv>::drop(args, place_of(column), tile,
+                                               kept<HeadTerms::Dropout>(kDropout));
+  }
+
   // The terms of one tile. This starts their reads.
   class Terms {
    public:
@@ -117,17 +138,10 @@ class GeneralPath {
       return held.widen(args_.bias_dtype);
     }
     VOLTUR_DEVICE void hide(Tile& logits) const { masks_.hide(logits); }
-    VOLTUR_DEVICE void drop(Tile& tile) const {
-      if (args_.drops) masks_.drop(args_, place(), tile, kept<HeadTerms::Dropout>(kDropout));
-    }
+    VOLTUR_DEVICE void drop(Tile& tile) const { GeneralPath::drop(args_, column_, tile); }
 
    private:
-    // It is found again when needed, to save registers.
-    VOLTUR_DEVICE ScorePlace place() const {
-      const auto origin = kept<Words<2>>(offsetof(State, origin));
-      const int row = origin.word[0], column = origin.word[1] + column_;
-      return {kBwdDkv ? column : row, kBwdDkv ? row : column};
-    }
+    VOLTUR_DEVICE ScorePlace place() const { return place_of(column_); }
 
     VOLTUR_DEVICE void fetch(ScoreBias<kRows, kColumns, kBwdDkv>& bias) const {
       bias.fetch(args_, kept<HeadTerms::Dense>(kDense).bias, place());

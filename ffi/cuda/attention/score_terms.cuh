@@ -144,6 +144,19 @@ class ScoreBias {
     }
   }
 
+  // For a tile that is not transposed, and whose keys all exist.
+  template <class T>
+  VOLTUR_DEVICE void fetch_pairs(const AttentionArguments& args, const T* bias, ScorePlace place) {
+    const uint32_t row = unhoisted(Tile::first_row()), column = unhoisted(Tile::first_column());
+    for_each_element<Tile>([&](int i, int j) {
+      if (j % 2 != 0) return;
+      const T* first = row_of(args, bias, place.query + row + Tile::row(i)) + (place.key + column);
+      const auto pair = global_load<Words<sizeof(T) / 2>>(first + Tile::column(j));
+#pragma unroll
+      for (int w = 0; w < int{sizeof(T) / 2}; ++w) held_.at[i][j + w] = pair.word[w];
+    });
+  }
+
   VOLTUR_DEVICE Tile widen(Dtype dtype) const {
     if (dtype == Dtype::kFloat32) return bit_cast<Tile>(held_);
     return with_dtype<Half, BFloat>(dtype, [&](auto type) {
@@ -161,22 +174,20 @@ class ScoreBias {
 
  private:
   template <class T>
+  static VOLTUR_DEVICE const T* row_of(const AttentionArguments& args, const T* bias, int query) {
+    return bias + int64_t{std::min(query, args.queries - 1)} * args.bias.row;
+  }
+
+  template <class T>
   VOLTUR_DEVICE void fetch_from(const AttentionArguments& args, const T* bias, int query, int key) {
+    if (!kTransposed && args.bias_has_pairs && key + kColumns <= args.keys) {
+      return fetch_pairs(args, bias, {query, key});
+    }
     const uint32_t row = unhoisted(Tile::first_row()), column = unhoisted(Tile::first_column());
     const auto of_query = [&](int i, int j) {
-      const int own = query + (kTransposed ? column + Tile::column(j) : row + Tile::row(i));
-      return bias + int64_t{std::min(own, args.queries - 1)} * args.bias.row;
+      return row_of(args, bias,
+                    query + (kTransposed ? column + Tile::column(j) : row + Tile::row(i)));
     };
-    if (!kTransposed && args.bias_has_pairs && key + kColumns <= args.keys) {
-      for_each_element<Tile>([&](int i, int j) {
-        if (j % 2 != 0) return;
-        const auto pair =
-            global_load<Words<sizeof(T) / 2>>(of_query(i, j) + (key + column) + Tile::column(j));
-#pragma unroll
-        for (int w = 0; w < int{sizeof(T) / 2}; ++w) held_.at[i][j + w] = pair.word[w];
-      });
-      return;
-    }
     for_each_element<Tile>([&](int i, int j) {
       const int own = key + (kTransposed ? row + Tile::row(i) : column + Tile::column(j));
       held_.at[i][j] =

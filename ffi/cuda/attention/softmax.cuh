@@ -17,20 +17,23 @@ VOLTUR_DEVICE float soft_cap_slope(float capped, float cap) {
   return fmaf(-share, share, 1);
 }
 
+// tanh(x) = 1 - 2 / (1 + exp(2 x)), in a third of the instructions.
+template <class Scores>
+VOLTUR_DEVICE PerRow<Scores> apply_usual_cap(Scores& products, const PerRow<Scores>& scales,
+                                             float cap) {
+  const float gain = 2 * kLog2E * fast_reciprocal(cap);
+  for_each_element<Scores>([&](int i, int j) {
+    const float power = fast_exp2(products.at[i][j] * (scales.at[i] * gain));
+    products.at[i][j] = fmaf(-2 * cap, fast_reciprocal(1 + power), cap);
+  });
+  return PerRow<Scores>::all(1);
+}
+
 // Caps the scaled products in place, if there is a cap. Gives the scales that are still to apply.
 template <class Scores>
 VOLTUR_DEVICE PerRow<Scores> apply_cap(Scores& products, const PerRow<Scores>& scales, float cap) {
   if (cap == 0) return scales;
-  // For the usual caps, tanh(x) = 1 - 2 / (1 + exp(2 x)) is within 3e-5 of the logit, in a third of
-  // the instructions.
-  if (cap >= 4 && cap <= 128) {
-    const float gain = 2 * kLog2E * fast_reciprocal(cap);
-    for_each_element<Scores>([&](int i, int j) {
-      const float power = fast_exp2(products.at[i][j] * (scales.at[i] * gain));
-      products.at[i][j] = fmaf(-2 * cap, fast_reciprocal(1 + power), cap);
-    });
-    return PerRow<Scores>::all(1);
-  }
+  if (is_usual_cap(cap)) return apply_usual_cap(products, scales, cap);
   for_each_element<Scores>(
       [&](int i, int j) { products.at[i][j] = soft_cap(products.at[i][j] * scales.at[i], cap); });
   return PerRow<Scores>::all(1);

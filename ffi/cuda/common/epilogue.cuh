@@ -76,7 +76,10 @@ struct AddResidual : MatchingChunks<Tile, kThreads> {
   VOLTUR_DEVICE Chunk operator()(int pass, int, const Chunk& chunk) const {
     float terms[kChunkElements];
     unpack<T>(this->at[pass], terms);
-    return map_chunk<T>(chunk, [&](int i, float x) { return x + terms[i]; });
+    return map_chunk<T>(chunk, [&](int i, float x) {
+      if constexpr (std::is_same_v<T, BFloat>) return Format<T>::tie_to_even(x + terms[i]);
+      return x + terms[i];
+    });
   }
 };
 

@@ -52,6 +52,12 @@ struct Format<BFloat> {
     };
     return high_halves(raised(low), raised(high));
   }
+  // Without bfloat16 hardware, pack() rounds a tie away from zero. Exact sums are often ties, and
+  // would drift, so this first makes those that should round down slightly smaller.
+  static VOLTUR_DEVICE float tie_to_even(float x) {
+    const uint32_t bits = bit_cast<uint32_t>(x);
+    return !kHasBFloat && (bits & 0x1ffff) == 0x8000 ? bit_cast<float>(bits - 1) : x;
+  }
   static VOLTUR_DEVICE void unpack(uint32_t pair, float& low, float& high) {
     low = bit_cast<float>(pair << 16);
     high = bit_cast<float>(pair & 0xffff0000);

@@ -58,14 +58,14 @@ struct ScaleArguments {
 struct RestoreArguments : Matmul {
   Grouped<AnyArray> product;
   RowScales left_scales, right_scales;
-  FastDivmod column_tiles, row_tiles;
+  FastDivmod column_tiles, row_strips;
   int instances;
 };
 
 struct ShallowArguments : Matmul {
   Grouped<const Half*> packed;
   RowScales right_scales;
-  int k_tiles, warps;
+  int k_tiles, n_tiles, warps;
   FastDivmod row_blocks, column_blocks;
 };
 

@@ -39,10 +39,24 @@ class OperandMatrix {
     return reinterpret_cast<const T*>(origin_) + int64_t{line} * pitch_ + position;
   }
 
-  VOLTUR_DEVICE float element(int row, int k) const {
+  // Starts the reads of a row's elements at k, k + step and so on. From `end` on they are zeros.
+  template <int kCount>
+  VOLTUR_DEVICE Words<kCount> fetch(int row, int k, int step, int end) const {
+    Words<kCount> words;
+    const auto read = [&](const auto* next) {
+      const int64_t stride = int64_t{step} * (transposed ? pitch_ : 1);
+#pragma unroll
+      for (int u = 0; u < kCount; ++u, next += stride) {
+        words.word[u] = k + u * step < end ? global_load<std::decay_t<decltype(*next)>>(next) : 0;
+      }
+    };
     const int line = transposed ? k : row, position = transposed ? row : k;
-    return is_float ? global_load<float>(at<float>(line, position))
-                    : to_float(global_load<BFloat>(at<BFloat>(line, position)));
+    is_float ? read(at<uint32_t>(line, position)) : read(at<uint16_t>(line, position));
+    return words;
+  }
+
+  VOLTUR_DEVICE float widen(uint32_t word) const {
+    return bit_cast<float>(word << (is_float ? 0 : 16));
   }
 
   int rows, depth;

@@ -7,18 +7,14 @@
 
 namespace voltur {
 
+constexpr int kRowLanes = plan::kRestoreColumns / kChunkElements;
+
+// A warp's tile. `column` and `first_row` are the lane's.
 template <bool kInPlace>
-VOLTUR_KERNEL(plan::kRestoreWarps* kWarpSize, 4)
-matmul_restore_kernel(const RestoreArguments args) {
-  constexpr int kRowLanes = plan::kRestoreColumns / kChunkElements;
+VOLTUR_DEVICE void restore_tile(const RestoreArguments& args, uint32_t instance, int first_row,
+                                int column) {
   constexpr int kPassRows = kWarpSize / kRowLanes, kPasses = plan::kRestoreRows / kPassRows;
   using Sum = std::conditional_t<kInPlace, float, Half>;
-  uint32_t instance = block_index() * plan::kRestoreWarps + warp_index();
-  const int column = divmod(instance, args.column_tiles) * plan::kRestoreColumns +
-                     lane_index() % kRowLanes * kChunkElements;
-  const int first_row =
-      divmod(instance, args.row_tiles) * plan::kRestoreRows + lane_index() / kRowLanes;
-  if (instance >= uint32_t(args.instances)) return;
   const auto row = [&](int pass) { return first_row + pass * kPassRows; };
   uint32_t group = instance;
   const int batch = divmod(group, args.left.batch);
@@ -79,7 +75,39 @@ matmul_restore_kernel(const RestoreArguments args) {
     doubts |= doubtful << pass;
     result.store(row(pass), column, columns.restore(sums, scales[pass]));
   }
-  recompute(args, {instance, 0, args.left.depth}, result, doubts, row, column);
+  recompute<kInPlace ? 2 : 8>(args, {instance, 0, args.left.depth}, result, doubts, row, column);
+}
+
+// Whether one of the rows or the columns of a warp's strip is lossy. Mostly none is.
+VOLTUR_DEVICE bool has_loss(const RestoreArguments& args, uint32_t instance, int top, int left) {
+  const int batch = divmod(instance, args.left.batch);
+  uint32_t words = 0;
+  const auto gather = [&](const RowScales& scales, int first, int count) {
+#pragma unroll
+    for (int i = 0; i < count; i += kWarpSize) {
+      const int own = std::min<int>(first + i + lane_index(), scales.rows - 1);
+      words |= global_load<RowScale>(scales_of(scales, instance, batch) + own).word;
+    }
+  };
+  gather(args.left_scales, top, plan::restore_strip_rows(true));
+  gather(args.right_scales, left, plan::kRestoreColumns);
+  return any_lane(is_lossy({words}));
+}
+
+template <bool kInPlace>
+VOLTUR_KERNEL(plan::kRestoreWarps* kWarpSize, kInPlace ? 3 : 4)
+matmul_restore_kernel(const RestoreArguments args) {
+  constexpr int kRows = plan::restore_strip_rows(kInPlace);
+  uint32_t instance = block_index() * plan::kRestoreWarps + warp_index();
+  const int left = divmod(instance, args.column_tiles) * plan::kRestoreColumns;
+  const int top = divmod(instance, args.row_strips) * kRows;
+  if (instance >= uint32_t(args.instances)) return;
+  if (kInPlace && !has_loss(args, instance, top, left)) return;
+#pragma unroll 1
+  for (int row = 0; row < kRows; row += plan::kRestoreRows) {
+    restore_tile<kInPlace>(args, instance, top + row + lane_index() / kRowLanes,
+                           left + lane_index() % kRowLanes * kChunkElements);
+  }
 }
 
 void launch_matmul_restore(const plan::Launch& shape, const RestoreArguments& args, Stream stream) {

@@ -106,14 +106,9 @@ class ResultMatrix {
   }
 
  private:
-  // Without bfloat16 hardware, a tie rounds away from zero. Exact sums are often ties, so those
-  // that should round down become slightly smaller first.
   static VOLTUR_DEVICE ResultRun ties_to_even(ResultRun run) {
 #pragma unroll
-    for (float& x : run.at) {
-      if ((bit_cast<uint32_t>(x) & 0x1ffff) == 0x8000)
-        x = bit_cast<float>(bit_cast<uint32_t>(x) - 1);
-    }
+    for (float& x : run.at) x = Format<BFloat>::tie_to_even(x);
     return run;
   }
 
@@ -142,8 +137,9 @@ struct Terms {
 };
 
 // A warp computes some runs again in float32, and writes them over what it has stored. Bit p of
-// `doubts` asks for a lane's run in the row row_of(p).
-template <class RowOf>
+// `doubts` asks for a lane's run in the row row_of(p). The whole grid may be waiting for it, so
+// each lane reads kAhead depths at a time.
+template <int kAhead, class RowOf>
 VOLTUR_DEVICE void recompute(const Matmul& args, const Terms& terms, const ResultMatrix& result,
                              uint32_t doubts, RowOf row_of, int column) {
   constexpr float kFewRuns = 8;
@@ -163,13 +159,17 @@ VOLTUR_DEVICE void recompute(const Matmul& args, const Terms& terms, const Resul
       const int row = shuffle(row_of(pass), owner), first = shuffle(column, owner);
       const int end = together || wanted ? terms.end : 0, step = together ? kWarpSize : 1;
       ResultRun run{};
-#pragma unroll 2
-      for (int k = terms.begin + lane_index() % step; k < end; k += step) {
-        const float factor = left.element(row, k);
+#pragma unroll 1
+      for (int k = terms.begin + lane_index() % step; k < end; k += kAhead * step) {
+        Words<kAhead> factors = left.fetch<kAhead>(row, k, step, end), others[kChunkElements];
 #pragma unroll
         for (int i = 0; i < kChunkElements; ++i) {
-          run.at[i] =
-              fmaf(factor, right.element(std::min(first + i, right.rows - 1), k), run.at[i]);
+          others[i] = right.fetch<kAhead>(std::min(first + i, right.rows - 1), k, step, end);
+        }
+#pragma unroll
+        for (int n = 0; n < kAhead * kChunkElements; ++n) {
+          const int u = n / kChunkElements, i = n % kChunkElements;
+          run.at[i] = fmaf(left.widen(factors.word[u]), right.widen(others[i].word[u]), run.at[i]);
         }
       }
       sum_over_lanes(run.at, step);

@@ -39,7 +39,7 @@ constexpr int packed_offset(int position, int k) {
   return offset;
 }
 
-template <bool kWide>
+template <bool kWide, bool kPacked>
 class ScaleBlock {
  public:
   VOLTUR_DEVICE explicit ScaleBlock(const ScaleArguments& args, uint32_t index = block_index())
@@ -81,9 +81,11 @@ class ScaleBlock {
       first -= round;
       if (first < 0) break;
     }
+    if (kPacked) store_packed();
   }
 
  private:
+  VOLTUR_DEVICE bool is_by_norm() const { return !kPacked && args_.scaling == Scaling::kByNorm; }
   VOLTUR_DEVICE int block_rows() const { return kOctet << args_.row_octets_log2; }
   VOLTUR_DEVICE uint32_t summary_at(uint32_t k_octet, uint32_t row) const {
     return factor_at(block_rows()) + (k_octet * block_rows() + row) * sizeof(RowSummary);
@@ -105,7 +107,7 @@ class ScaleBlock {
   VOLTUR_DEVICE RowSummary summarise(const Square& square) const {
     const Octet octet(matrix_.transposed);
     RowSummary summary{square.amax(octet), square.least(octet)};
-    if (args_.scaling != Scaling::kByNorm) return summary;
+    if (!is_by_norm()) return summary;
     float parts[kOctet];
 #pragma unroll
     for (int row = 0; row < kOctet; ++row) {
@@ -126,7 +128,7 @@ class ScaleBlock {
     for (int k_octet = 0; k_octet < args_.k_octets; ++k_octet) {
       summary.add(shared_load<RowSummary>(summary_at(k_octet, row)));
     }
-    const bool by_norm = args_.scaling == Scaling::kByNorm;
+    const bool by_norm = is_by_norm();
     // A row with a NaN gives only NaN, so nothing that it loses matters.
     const bool has_norm = by_norm && (summary.squares > 0 || summary.amax == kInfinity);
     const float scale = has_norm ? summary.scale_by_norm() : scale_for(summary.amax);
@@ -145,26 +147,47 @@ class ScaleBlock {
   }
 
   VOLTUR_DEVICE void store(const Chunk (&rows)[kOctet], int first) const {
-    const int row = first_row_ + block_row_, k = depth(first),
+    const int row = unhoisted(first_row_) + block_row_, k = depth(first),
               pitch = unhoisted(args_.padded_depth);
     if (row >= args_.padded_rows || k >= pitch) return;
     Half* matrix = args_.fp16 + int64_t{instance_} * args_.padded_rows * pitch;
-    if (args_.scaling != Scaling::kPacked) {
+    if (!kPacked) {
 #pragma unroll
       for (int i = 0; i < kOctet; ++i) {
         global_store(matrix + int64_t{row + i} * pitch + k, rows[i]);
       }
       return;
     }
-    Half* corner = matrix + int64_t{row / kSlabRows * kSlabRows} * pitch +
-                   packed_offset(slab_position(row % kSlabRows / kOctet, 0), k);
+    const uint32_t corner =
+        staged_at(block_row_ / kSlabRows * kSlabRows * pitch +
+                  packed_offset(slab_position(block_row_ % kSlabRows / kOctet, 0), k));
+    using Run = Vector<Half, packed_offset(0, 1) == 1 ? 2 : 1>;  // that stays together
+    constexpr int kRun = sizeof(Run) / 2;
 #pragma unroll
     for (int i = 0; i < kOctet; ++i) {
-      const auto values = bit_cast<Vector<Half, kChunkElements>>(rows[i]);
+      const auto runs = bit_cast<std::array<Run, kChunkElements / kRun>>(rows[i]);
 #pragma unroll
-      for (int e = 0; e < kChunkElements; ++e) {
-        global_store(corner + packed_offset(slab_position(0, i), e), values.element[e]);
+      for (int e = 0; e < kChunkElements; e += kRun) {
+        shared_store(corner + 2 * packed_offset(slab_position(0, i), e), runs[e / kRun]);
       }
+    }
+  }
+
+  // Packing scatters a lane's numbers, so they leave through shared memory. A block has whole
+  // slabs.
+  VOLTUR_DEVICE uint32_t staged_at(uint32_t element) const {
+    return summary_at(args_.k_octets, 0) + 2 * element;
+  }
+
+  VOLTUR_DEVICE void store_packed() const {
+    sync_block();
+    const int count = std::min(block_rows(), args_.padded_rows - first_row_) * args_.padded_depth;
+    const int threads = plan::round_up(block_rows() * args_.k_octets, kWarpSize);
+    Half* target =
+        args_.fp16 + (int64_t{instance_} * args_.padded_rows + first_row_) * args_.padded_depth;
+#pragma unroll 4
+    for (int i = thread_index() * kChunkElements; i < count; i += threads * kChunkElements) {
+      global_store(target + i, shared_load<Chunk>(staged_at(i)));
     }
   }
 
@@ -176,15 +199,17 @@ class ScaleBlock {
   int block_row_, k_octet_;
 };
 
-template <bool kWide>
+template <bool kWide, bool kPacked>
 VOLTUR_KERNEL(plan::most_scale_octets(kWide ? 4 : 2) * kOctet, 1)
 matmul_scale_kernel(const ScaleArguments args) {
-  ScaleBlock<kWide>(args).run();
+  ScaleBlock<kWide, kPacked>(args).run();
 }
 
 void launch_matmul_scale(const plan::Launch& shape, const ScaleArguments& args, Stream stream) {
-  launch_by_width(shape, args, stream, is_float(args.operand),
-                  [](auto wide) { return matmul_scale_kernel<decltype(wide)::value>; });
+  launch_by_width(shape, args, stream, is_float(args.operand), [&](auto wide) {
+    return args.scaling == Scaling::kPacked ? matmul_scale_kernel<decltype(wide)::value, true>
+                                            : matmul_scale_kernel<decltype(wide)::value, false>;
+  });
 }
 
 }  // namespace voltur

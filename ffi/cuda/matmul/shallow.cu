@@ -32,9 +32,9 @@ class ShallowBlock {
       : args_(args), warp_(warp_uniform(unhoisted(thread_index()) / kWarpSize)) {
     instance_ = unhoisted(block_index());
     first_row_ = divmod(instance_, args.row_blocks) * kWarpM;
-    const int first = divmod(instance_, args.column_blocks) * plan::kShallowNTiles;
+    const int first = divmod(instance_, args.column_blocks) * args.n_tiles;
     first_n_tile_ = first + warp_;
-    end_n_tile_ = std::min(first + plan::kShallowNTiles, args.right_scales.rows / kWarpN);
+    end_n_tile_ = std::min(first + args.n_tiles, args.right_scales.rows / kWarpN);
     group_ = instance_;
     batch_ = divmod(group_, args.left.batch);
   }
@@ -99,7 +99,7 @@ class ShallowBlock {
     const uint32_t doubts = Results::store(acc.fragment, layout, scratch(), scale_at(0), columns,
                                            trusted_sum(depth), result, first_row_, n_tile * kWarpN);
     const auto row = [&](int pass) { return first_row_ + Results::row(pass); };
-    recompute(args_, {instance_, 0, depth}, result, doubts, row, column);
+    recompute<1>(args_, {instance_, 0, depth}, result, doubts, row, column);
   }
 
   const ShallowArguments& args_;

@@ -165,7 +165,7 @@ class StreamingBlock {
         Results::store(acc_, layout_, slab(warp_ * kSlabRows).base, table(warp_row()), columns,
                        trusted_sum(args_.split_depth), result, first_row, first_column);
     const auto row = [&](int pass) { return first_row + Results::row(pass); };
-    recompute(args_, terms, result, doubts, row, first_column + Results::column());
+    recompute<2>(args_, terms, result, doubts, row, first_column + Results::column());
   }
 
   const StreamingArguments& args_;

@@ -12,7 +12,7 @@ from voltur._clients import loading
 from voltur._rewrite import installation
 from voltur._runtime.errors import Unsupported
 
-_CURE = 'Run `pip install "colabfold[alphafold]==1.6.3" "jax[cuda12]"`.'
+_CURE = 'Run `pip install "voltur[colabfold]"`.'
 _SCRIPT = "run_alphafold.py"
 _DISABLED_PASSES = "--xla_disable_hlo_passes="
 # AlphaFold3 refuses a V100 or a T4 unless XLA_FLAGS holds exactly this.

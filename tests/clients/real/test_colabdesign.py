@@ -5,17 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import voltur
+from designer import designer, parameter_shapes, shorten
 from support import normal
 from voltur._testing import oracle
 from weights import random_parameters
 
-# ColabDesign 1.1.1 uses these names, which jax 0.6 dropped.
-for alias in ("map", "flatten", "unflatten", "leaves"):
-    setattr(jax, f"tree_{alias}", getattr(jax.tree, alias))
-
-import colabdesign  # noqa: E402
-import haiku as hk  # noqa: E402
-from colabdesign.af.alphafold.model import config, modules, utils  # noqa: E402
+# isort: split
+import colabdesign
+import haiku as hk
+from colabdesign.af.alphafold.model import config, modules, utils
 
 KEY = jax.random.PRNGKey(0)
 RESIDUES = 19
@@ -143,40 +141,8 @@ def test_each_module_is_ours_in_bfloat16_and_its_own_in_float32(host, rng, name)
     assert oracle.relative_error(actual, own.compile()(*args)) < 1e-2
 
 
-def shorten(model):
-    trunk = model._cfg.model.embeddings_and_evoformer
-    trunk.evoformer_num_block, trunk.extra_msa_stack_num_block = 2, 1
-
-
-def designer(multimer, half):
-    """A model of two blocks, with templates, and the arguments of its gradient."""
-    model = colabdesign.mk_af_model(
-        "hallucination",
-        use_multimer=multimer,
-        use_templates=True,
-        use_bfloat16=half,
-        model_names=[],
-    )
-    shorten(model)
-    model.prep_inputs(length=RESIDUES)
-    model.restart(seed=0)
-    model.set_opt(dropout=False, soft=1.0)
-    sizes = {"prev_msa_first_row": (256,), "prev_pair": (RESIDUES, 128), "prev_pos": (37, 3)}
-    previous = {name: np.zeros((RESIDUES, *size), "float32") for name, size in sizes.items()}
-    return model, {**model._inputs, "opt": model.opt, "prev": previous}
-
-
 def design_parameters(multimer):
-    model, inputs = designer(multimer, half=False)
-    runner, shapes = model._model["runner"], []
-
-    def apply(_, key, features):
-        shapes.append(jax.eval_shape(runner.init, key, features))
-        return runner.apply_fn(random_parameters(shapes[0]), key, features)
-
-    runner.apply = apply
-    jax.eval_shape(model._model["fn"], model._params, None, inputs, KEY)
-    parameters = random_parameters(shapes[0])
+    parameters = random_parameters(parameter_shapes(multimer))
     for module, arrays in parameters.items():
         # Design masks the whole extra MSA, so this bias, over 1e-3, would drown the rest.
         if module.endswith("extra_msa_stack/outer_product_mean"):
@@ -189,7 +155,7 @@ def test_a_design_step(host, multimer):
     parameters = design_parameters(multimer)
 
     def step(half, run):
-        model, inputs = designer(multimer, half)
+        model, inputs = designer(multimer, half, RESIDUES)
         (_, aux), gradient = run(model._model["grad_fn"], model._params, parameters, inputs, KEY)
         return aux["prev"]["prev_pair"], gradient["seq"]
 

@@ -181,7 +181,7 @@ linear_kernel(const LinearArguments args) {
 void launch_linear(const plan::Launch& shape, const LinearArguments& args, Stream stream) {
   const auto instance = [&](auto type) {
     using Stored = decltype(type);
-    if (args.tile_rows == plan::kWideM) {
+    if (plan::tile_rows_for(args.depth) == plan::kWideM) {
       return args.gated ? linear_kernel<Stored, true, plan::kWideM>
                         : linear_kernel<Stored, false, plan::kWideM>;
     }

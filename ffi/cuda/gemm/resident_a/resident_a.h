@@ -22,7 +22,7 @@ struct ResidentAArguments {
   int rows, depth, width;
   float eps;
   Dtype dtype;
-  int tile_rows, m_tiles, n_warps;  // see plan::ResidentAPlan
+  int m_tiles, n_warps;  // see plan::ResidentAPlan
   FastDivmod row_blocks;
 };
 

@@ -66,9 +66,9 @@ transition_kernel(const TransitionArguments args) {
   sync_block();
 
   WarpAccumulator<kRows> outputs[kOutputs] = {};
-  const int n_tiles = args.first.n_tiles;
+  const int n_tiles = any_lane(live) ? args.first.n_tiles : 0;
 #pragma unroll 1
-  for (int n_tile = any_lane(live) ? place : n_tiles; n_tile < n_tiles; n_tile += n_warps) {
+  for (int n_tile = place; n_tile < n_tiles; n_tile += n_warps) {
     WarpAccumulator<kTileRows> acc{};
     stream.mma(acc, x.from_m_tile(m_tile),
                has_output[0] ? second_weights : first_weights(n_tile + n_warps));
@@ -96,7 +96,8 @@ transition_kernel(const TransitionArguments args) {
 void launch_transition(const plan::Launch& shape, const TransitionArguments& args, Stream stream) {
   const auto instance = [&](auto type) {
     constexpr int kMaxMTiles = kCardTiles.resident_a.max_m_tiles;
-    if (args.tile_rows == plan::kWideM) return transition_kernel<decltype(type), 1, plan::kWideM>;
+    if (plan::tile_rows_for(std::max(args.depth, args.width)) == plan::kWideM)
+      return transition_kernel<decltype(type), 1, plan::kWideM>;
     return args.m_tiles == 1 ? transition_kernel<decltype(type), 1>
                              : transition_kernel<decltype(type), kMaxMTiles>;
   };

@@ -91,10 +91,10 @@ void launch_triangle_output(const plan::Launch& shape, const TriangleOutputArgum
                             Stream stream) {
   const auto instance = [&](auto type) {
     using Stored = decltype(type);
-    if (args.tile_rows == plan::kWideM) return triangle_output_kernel<Stored, plan::kMaxWideK>;
-    return args.n_warps == plan::warps_for(128)
-               ? triangle_output_kernel<Stored, 128>
-               : triangle_output_kernel<Stored, plan::kMaxResidentK>;
+    const int widest = std::max({args.product_width, args.depth, args.width});
+    return widest <= 128   ? triangle_output_kernel<Stored, 128>
+           : widest <= 256 ? triangle_output_kernel<Stored, 256>
+                           : triangle_output_kernel<Stored, 512>;
   };
   launch(dispatch_dtype<Half, BFloat>(args.dtype, instance), shape, stream, args);
 }

@@ -66,10 +66,11 @@ def forward(op: Settings, library: Library, x: Operands) -> tuple[jax.Array, ...
     # The kernel is causal. With this length, the first query sees up to the last key that counts.
     ends: jax.Array | int = keys
     if flags is not None:
-        ends = jnp.where(flags, jnp.arange(1, keys + 1, dtype=jnp.int32), 1).max((1, 2, 3))
+        each = jnp.broadcast_to(flags, (len(query), *flags.shape[1:]))  # which saves a kernel
+        ends = jnp.where(each, jnp.arange(1, keys + 1, dtype=jnp.int32), 1).max((1, 2, 3))
     lengths = jnp.broadcast_to(jnp.asarray(ends + queries - 1, jnp.int32), len(query))
     operands = PagedOperands(
-        *(key, value, jnp.arange(len(query), dtype=jnp.int32)[:, None], lengths, None),
+        *(key, value, jnp.asarray(np.arange(len(query), dtype=np.int32)[:, None]), lengths, None),
         None if x.scale is None else jnp.full(key.shape[2], x.scale.reshape(())),
         None,
         query,

@@ -33,6 +33,8 @@ EXPOSED = 0.2
 WORTHWHILE = 0.85
 # Below this, float32 units keep up with memory, and XLA can fuse the matmul with its neighbours.
 LEAST_DEPTH = 16
+# XLA multiplies a vector by a matrix of fewer elements in one pass, at the speed of a copy.
+REDUCED_ELEMENTS = 10**7
 
 
 def _rounded(size: int, step: int) -> int:
@@ -59,12 +61,10 @@ class _Estimates:
         return self.kernel(operand.bytes + 2 * operand.size)
 
     def xla(self) -> float:
-        """It widens bfloat16 in passes of its own, unless one side is a vector."""
-        moved = sum(x.bytes for x in self.operands) + self.result_bytes
-        passes = 0
-        if min(self.rows, self.columns) > 1:
-            wide = 4 * (sum(x.size for x in self.operands) + self.entries)
-            moved, passes = wide, 3 * (wide - moved)
+        """It widens bfloat16 in passes of its own."""
+        given = sum(x.bytes for x in self.operands) + self.result_bytes
+        moved = 4 * (sum(x.size for x in self.operands) + self.entries)
+        passes = 3 * (moved - given)
         arithmetic = 2 * self.entries * self.depth / self.rates.float32_flops
         return passes / self.rates.bytes + self.kernel(moved, arithmetic, XLA_BANDWIDTH)
 
@@ -106,7 +106,10 @@ class _Estimates:
             found["mirrored"] = self.streaming(True)
         with contextlib.suppress(ValueError):
             found["shallow"] = self.shallow()
-        return found
+        # The kernels pad the columns, which XLA may have to cut off in a pass of its own.
+        is_padded = self.columns != _plan.stored_channels(self.columns)
+        cut = self.kernel(2 * self.result_bytes) if is_padded else 0
+        return {x: time + (0 if x == "mirrored" else cut) for x, time in found.items()}
 
 
 def fastest(problem: Problem, sm: int) -> Route:
@@ -120,8 +123,11 @@ def gains(problem: Problem, sm: int) -> bool:
     estimates = _Estimates(problem, sm)
     if estimates.depth < LEAST_DEPTH or estimates.entries == 0:
         return False
+    is_vector = min(estimates.rows, estimates.columns) == 1
+    if is_vector and max(x.size for x in estimates.operands) < REDUCED_ELEMENTS:
+        return False
     # With a vector, both ways read the matrix once, so neither estimate can be far off.
-    share = 1 if min(estimates.rows, estimates.columns) == 1 else WORTHWHILE
+    share = 1 if is_vector else WORTHWHILE
     try:
         return min(estimates.ours().values()) < share * estimates.xla()
     except ValueError:
