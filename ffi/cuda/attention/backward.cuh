@@ -260,7 +260,7 @@ class BackwardBlock {
     const TileScores bias = has_bias(kMixed) ? load_bias() : TileScores{};
     const TileScores weights =
         takes_any(kMixed) && args_.soft_cap != 0
-            ? recompute_weights<true>(s, apply_cap(s, scales, args_.soft_cap), bias, piece)
+            ? recompute_weights<true>(s, apply_cap(s, scales, cap()), bias, piece)
             : recompute_weights<false>(s, scales, bias, piece);
     const WeightOperand p = weight_operand(weights, drop);
 
@@ -270,6 +270,11 @@ class BackwardBlock {
     drop(dp);
     to_logit_gradients(s, dp, piece);
     add_gradient(s, piece, shared_amax);
+  }
+
+  // What follows from it would otherwise tie up registers in loops that have no cap.
+  VOLTUR_DEVICE float cap() const {
+    return bit_cast<float>(unhoisted(bit_cast<uint32_t>(args_.soft_cap)));
   }
 
   // Applies the scales that differ by column, and gives each row's factor from products to logits.

@@ -7,7 +7,7 @@
 
 namespace voltur {
 
-constexpr int kRowLanes = plan::kRestoreColumns / kChunkElements;
+[[maybe_unused]] constexpr int kRowLanes = plan::kRestoreColumns / kChunkElements;
 
 // A warp's tile. `column` and `first_row` are the lane's.
 template <bool kInPlace>
