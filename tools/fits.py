@@ -54,6 +54,7 @@ def alphafold2(kind: str, length: int, is_ours: bool) -> Program:
 
 
 def alphafold3(length: int, is_ours: bool) -> Program:
+    importlib.import_module("absl.flags").FLAGS.mark_as_parsed()  # or tokamax reads ours
     tool = importlib.import_module("tools.alphafold3")
     program: Program = tool.prepared(tool.network, length, "xla")
     return program

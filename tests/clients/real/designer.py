@@ -7,6 +7,12 @@ import numpy as np
 for alias in ("map", "flatten", "unflatten", "leaves"):
     setattr(jax, f"tree_{alias}", getattr(jax.tree, alias))
 
+# It also uses these keywords, which later versions dropped.
+clip = jax.numpy.clip
+jax.numpy.clip = lambda x, a_min=None, a_max=None, **bounds: clip(
+    x, bounds.get("min", a_min), bounds.get("max", a_max)
+)
+
 import colabdesign  # noqa: E402
 
 

@@ -185,6 +185,7 @@ def test_a_binder_is_designed_in_bindcrafts_four_stages(host, tmp_path, monkeypa
     flat = {f"{module}//{name}": x for module, own in arrays.items() for name, x in own.items()}
     np.savez(tmp_path / "params/params_model_1_multimer_v3.npz", **flat)
     write_helix(tmp_path / "target.pdb", 12)
+    jax.clear_caches()  # or the spy would miss the calls that earlier tests have traced
     targets, ffi_call = set(), jax.ffi.ffi_call
     monkeypatch.setattr(
         jax.ffi, "ffi_call", lambda x, *a, **k: targets.add(x) or ffi_call(x, *a, **k)
