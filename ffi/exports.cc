@@ -15,6 +15,9 @@ std::optional<Dtype> dtype_of(ffi::DataType type) {
   if (type == ffi::DataType::F32) return Dtype::kFloat32;
   if (type == ffi::DataType::S32) return Dtype::kInt32;
   if (type == ffi::DataType::S8) return Dtype::kInt8;
+  if (type == ffi::DataType::U8) return Dtype::kUInt8;
+  if (type == ffi::DataType::F8E4M3FN) return Dtype::kE4M3;
+  if (type == ffi::DataType::F8E5M2) return Dtype::kE5M2;
   return std::nullopt;
 }
 

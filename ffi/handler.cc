@@ -6,8 +6,9 @@ namespace voltur {
 namespace {
 
 const char* name_of(Dtype dtype) {
-  static constexpr const char* kInOrder[] = {"bool",    "float16", "bfloat16",
-                                             "float32", "int32",   "int8"};
+  static constexpr const char* kInOrder[] = {"bool",    "float16",       "bfloat16",
+                                             "float32", "int32",         "int8",
+                                             "uint8",   "float8_e4m3fn", "float8_e5m2"};
   return kInOrder[static_cast<int>(dtype)];
 }
 
@@ -27,7 +28,7 @@ Dtype tensor_dtype(Dtype stored) {
 }
 
 size_t RawBuffer::bytes() const {
-  static constexpr size_t kInOrder[] = {1, 2, 2, 4, 4, 1};
+  static constexpr size_t kInOrder[] = {1, 2, 2, 4, 4, 1, 1, 1, 1};
   size_t size = data != nullptr && dtype ? kInOrder[static_cast<int>(*dtype)] : 0;
   for (int64_t axis : shape) size *= axis;
   return size;

@@ -21,7 +21,7 @@ struct alignas(4 * kCount) Words {
 
 using Chunk = Words<4>;
 
-enum class Dtype { kBool, kFloat16, kBFloat16, kFloat32, kInt32, kInt8 };
+enum class Dtype { kBool, kFloat16, kBFloat16, kFloat32, kInt32, kInt8, kUInt8, kE4M3, kE5M2 };
 
 // A small or rarely read operand, whose dtype is not worth a template instance.
 struct AnyArray {
