@@ -5,15 +5,15 @@ if(NOT architectures AND NOT VOLTUR_HOST)
 endif()
 
 set(ffi ${PROJECT_SOURCE_DIR}/ffi)
-set(handlers handler staging attention attention_prepare gemm matmul mhc norm paged resident_a
-             single_gemm)
+set(handlers handler staging append attention attention_prepare gemm matmul mhc norm paged
+             quantized resident_a single_gemm)
 list(TRANSFORM handlers REPLACE ".+" "${ffi}/\\0.cc" OUTPUT_VARIABLE handler_sources)
-set(kernels paged/prefill paged/decoding paged/append paged/combine
+set(kernels paged/prefill paged/decoding paged/gather paged/append paged/combine
             attention/bwd_dkv attention/bwd_dq attention/fwd_narrow attention/fwd_wide attention/small
             attention/bwd_dbias attention/prepare common/device norm/forward norm/backward
             gemm/resident_a/linear gemm/resident_a/transition gemm/resident_a/triangle_output
             gemm/gated gemm/gated_backward gemm/morpho gemm/outer_update
-            matmul/restore matmul/scale matmul/shallow matmul/streaming
+            matmul/quantized matmul/restore matmul/scale matmul/shallow matmul/streaming
             mhc/direct_projection mhc/gates mhc/mix mhc/projection mhc/projection_backward)
 set(warnings -Wall -Wextra -Wno-unknown-pragmas)
 

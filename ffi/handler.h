@@ -20,6 +20,7 @@ using Dtypes = std::vector<Dtype>;
 
 inline const Dtypes kHalfDtypes{Dtype::kFloat16, Dtype::kBFloat16};
 inline const Dtypes kFloatDtypes{Dtype::kFloat16, Dtype::kBFloat16, Dtype::kFloat32};
+inline const Dtypes kByteDtypes{Dtype::kInt8, Dtype::kE4M3, Dtype::kE5M2};
 inline const Dtypes kNumberDtypes{Dtype::kBool, Dtype::kFloat16, Dtype::kBFloat16, Dtype::kFloat32};
 
 // The size that an axis must have; if `broadcast`, 1 will do too.

@@ -20,6 +20,7 @@ bool overlap(const RawBuffer& a, const RawBuffer& b) {
 
 std::optional<size_t> updated_operand(std::string_view handler, size_t result) {
   if (handler == "matmul_mend") return 4;
+  if (handler == "append_latent") return 0;
   return handler == "append_kv" && result > 0 ? std::optional{result - 1} : std::nullopt;
 }
 

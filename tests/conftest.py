@@ -28,6 +28,11 @@ def pytest_addoption(parser):
     parser.addoption("--host-seed", default="0", help="varies the host builds' order of threads")
 
 
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("seeded"):
+        metafunc.parametrize("seed", range(marker.args[0] * metafunc.config.getoption("stress")))
+
+
 def pytest_report_header():
     return f"jax {jax.__version__}; GPU libraries under test: {', '.join(GPU) or 'none (no GPU)'}"
 

@@ -261,7 +261,7 @@ def paged(draw):
 
 def paged_with_options(draw):
     options = {"sinks": draw.floats(64), "alibi_slopes": abs(draw.floats(64)) / 8}
-    return draw.paged_attention([9] * 64, 1, (64, 1), (32, 32), int8=True, **options)
+    return draw.paged_attention([9] * 64, 1, (64, 1), (32, 32), stored="int8", **options)
 
 
 class Decoding(Sample):

@@ -9,13 +9,14 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import jax
 import voltur
+from voltur._ops.matmul import routes
 from voltur._runtime import dispatch, loader, terminal
 
 from tools import hot_calls, sass
@@ -32,14 +33,24 @@ class Card:
     shared_bytes: int
     most_warps: int
     most_blocks: int
-    dram_rate: float
-    pass_cycles: int  # for 128 bytes of shared memory or L1
+    dram_rate: float  # this and the clock are the data sheet's, which XLA's compiler is given
+    l1_bytes: int  # for each SM and clock, and so is the next
+    l2_bytes: int
     hmma_cycles: int  # in each of which one of a multiprocessor's four cores does 256 operations
+
+    @property
+    def rates(self) -> routes.Rates:
+        return routes.RATES[self.sm]
+
+    @property
+    def cycles_a_second(self) -> float:
+        """Of all SMs, at the clock that the sustained float32 rate implies."""
+        return self.rates.float32_flops / 128
 
 
 CARDS = (
-    Card("T4", 75, 40, 1.59e9, 64 << 10, 32, 16, 320e9, 2, 8),
-    Card("V100", 70, 80, 1.53e9, 96 << 10, 64, 32, 900e9, 1, 2),
+    Card("T4", 75, 40, 1.59e9, 64 << 10, 32, 16, 320e9, 64, 23, 8),
+    Card("V100", 70, 80, 1.53e9, 96 << 10, 64, 32, 900e9, 124, 23, 2),
 )
 # The opcodes of each unit, and the cycles for which one of them occupies it.
 UNITS = {
@@ -83,23 +94,23 @@ class Launch:
 
     def bounds(self) -> dict[str, float]:
         """The seconds that each limit would take if it were the only one."""
-        card = self.card
-        cycles_a_second = card.multiprocessors * card.clock
+        card, cycles_a_second = self.card, self.card.cycles_a_second
+        passes = self.shared_passes + self.global_passes
         bounds = {
-            "DRAM": self.dram_bytes / card.dram_rate,
-            "L2": self.l2_bytes / 20 / cycles_a_second,
-            "L1": (self.shared_passes + self.global_passes) * card.pass_cycles / cycles_a_second,
-            "tensor": self.operations / 1024 / cycles_a_second,
+            "DRAM": self.dram_bytes / card.rates.bytes,
+            "L2": self.l2_bytes / card.l2_bytes / cycles_a_second,
+            "L1": passes * 128 / card.l1_bytes / cycles_a_second,
+            "tensor": self.operations / card.rates.tensor_flops,
         }
         if tensor_cycles := self.loop.count("HMMA") * card.hmma_cycles:
             cycles = {unit: self.loop.count(ops) * cost for unit, (ops, cost) in UNITS.items()}
             for unit, count in (cycles | {"issue": len(self.loop)}).items():
-                bounds[unit] = bounds["tensor"] * count / tensor_cycles
+                bounds[unit] = self.operations / 1024 / cycles_a_second * count / tensor_cycles
         return bounds
 
 
 def _metered(
-    card: Card, words: Sequence[str], dram: bool
+    card: Card, calls: Mapping[str, hot_calls.Call], dram: bool
 ) -> Iterator[tuple[str, str, dict[str, float]]]:
     """For each launch: its call, its kernel's symbol and its counts."""
     name = f"sm{card.sm}-host"
@@ -107,9 +118,7 @@ def _metered(
     table = (line.split() for line in subprocess.check_output(["nm", path], text=True).splitlines())
     symbols = {int(row[0], 16): row[2] for row in table if len(row) == 3}
     meter = ctypes.CDLL(str(path)).voltur_meter
-    for call, (function, args) in hot_calls.calls().items():
-        if words and not any(word in call for word in words):
-            continue
+    for call, (function, args) in calls.items():
         with tempfile.NamedTemporaryFile() as log, jax.default_device(jax.devices("cpu")[0]):
             meter(log.name.encode(), dram)
             try:
@@ -121,8 +130,14 @@ def _metered(
 
 
 def launches(card: Card, words: Sequence[str] = (), dram: bool = True) -> list[Launch]:
-    """Without `dram` this is quick, and counts each block as if it were alone."""
-    library, metered = voltur.library_path(card.sm), list(_metered(card, words, dram))
+    """Of the hot calls. Without `dram` this is quick, and counts each block as if it were alone."""
+    calls = hot_calls.calls().items()
+    chosen = {name: x for name, x in calls if not words or any(word in name for word in words)}
+    return launches_of(card, chosen, dram)
+
+
+def launches_of(card: Card, calls: Mapping[str, hot_calls.Call], dram: bool = True) -> list[Launch]:
+    library, metered = voltur.library_path(card.sm), list(_metered(card, calls, dram))
     kernels = {kernel.symbol: kernel for kernel in sass.kernels(library, card.sm)}
     code = sass.disassemble(library, card.sm, {kernels[symbol] for _, symbol, _ in metered})
 

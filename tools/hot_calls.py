@@ -69,6 +69,18 @@ def _paged(batch: int, tokens: int) -> Call:
     return voltur.paged_attention, args
 
 
+def _latent() -> Call:
+    *_, table, lengths = _paged(32, 1)[1]
+    args = (_fp16(32, 1, 16, 512), _fp16(32, 1, 16, 64), _fp16(table.size, 16, 576))
+    return partial(voltur.latent_attention, scale=0.1), (*args, table, lengths)
+
+
+def _quantized(bits: int) -> Call:
+    packed, groups = np.zeros((4096 * bits // 32, 14336), np.int32), _floats(32, 14336)
+    w = voltur.QuantizedWeights(packed, groups, groups.astype(np.uint8), 4096, bits, 128)  # type: ignore[arg-type]
+    return voltur.quantized_matmul, (_fp16(8, 4096), w)
+
+
 def _matmul(dtype: str, left: tuple[int, int], right: tuple[int, int], axis: int = 1) -> Call:
     """Ones, because a row of zeros needs no scale."""
     dot = partial(voltur.dot_general, dimension_numbers=(((axis,), (0,)), ((), ())))
@@ -139,4 +151,7 @@ def calls() -> dict[str, Call]:
         "deep matmul, float32": _matmul("float32", (PAIRS, 128), (PAIRS, 128), 0),
         "paged decoding": _paged(32, 1),
         "paged prefill": _paged(1, 4096),
+        "latent decoding": _latent(),
+        "int4 matmul": _quantized(4),
+        "int8 matmul": _quantized(8),
     }

@@ -4,7 +4,7 @@ namespace voltur::plan {
 
 // Part of every FFI target's name. Raise it when a handler's operands, attributes or results
 // change: JAX's compilation cache knows a target by its name alone.
-constexpr int kCallingConvention = 6;
+constexpr int kCallingConvention = 7;
 
 }  // namespace voltur::plan
 
@@ -18,6 +18,6 @@ constexpr int kCallingConvention = 6;
   X(mhc_mix) X(mhc_mix_backward) X(mhc_gates) X(mhc_gates_backward) \
   X(mhc_projection) X(mhc_projection_backward) X(mhc_direct_projection) X(mhc_kept) \
   X(linear) X(transition) X(triangle_output) \
-  X(paged_attention) X(paged_combine) X(append_kv) \
+  X(paged_attention) X(paged_combine) X(append_kv) X(append_latent) X(quantized_matmul) \
   X(norm) X(norm_backward)
 // clang-format on

@@ -11,6 +11,7 @@
 #include "plan/mhc.h"
 #include "plan/norm.h"
 #include "plan/paged.h"
+#include "plan/quantized.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -129,6 +130,10 @@ NB_MODULE(_plan, m) {
       .def(nb::init<int64_t, int64_t, int64_t, int64_t>())
       .def("shallow", [](const MatmulProblem& problem,
                          int sm) { return plan_shallow(Architecture{sm}, problem).launch; })
+      .def("quantized",
+           [](const MatmulProblem& problem, int sm, int bits) {
+             return plan_quantized(Architecture{sm}, problem, bits).launch;
+           })
       .def("streaming", [](const MatmulProblem& problem, int sm, int multiprocessors) {
         return plan_streaming(Architecture{sm}, problem,
                               streaming_splits(Architecture{sm}, multiprocessors, problem));
@@ -156,7 +161,10 @@ NB_MODULE(_plan, m) {
 
   nb::class_<PagedProblem>(m, "Paged")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
-                    bool>())
+                    bool, int64_t, int64_t, bool>(),
+           "groups"_a, "batch"_a, "tokens"_a, "heads"_a, "key_heads"_a, "key_dim"_a, "value_dim"_a,
+           "page_size"_a, "table_pages"_a, "is_dense"_a, "rope_dim"_a = 0, "selected_keys"_a = 0,
+           "selects_by_token"_a = false)
       .def("append", plan_append)
       .def("attention", [](const PagedProblem& problem, int sm) {
         const PagedPlan plan = plan_paged(Architecture{sm}, problem);

@@ -12,11 +12,11 @@ from voltur._bench import (
     timing,
     workloads,
 )
-from voltur._cli import bench, check, demo, main
+from voltur._cli import bench, check, demo, field_report, main
 from voltur._testing import oracle
 from voltur._testing.transformer import Transformer
 
-from tools import growth
+from tools import figures, growth
 
 
 def test_demo_without_a_gpu_says_so(pretend, capsys):
@@ -85,8 +85,34 @@ def test_bench_writes_a_table_and_json(host, pretend, monkeypatch, tmp_path, cap
         ours = row["voltur"][host.name]
         assert 0 < ours["error"] < 1e-3
         assert ours["speedup"]["XLA"] == pytest.approx(row["peer_ms"]["XLA"] / ours["ms"])
-    assert output == bench.render(report) + "\n"
+    assert output == f"{bench.render(report)}\n\n{field_report.render(report, {})}\n"
     assert "3/8 gated" in progress
+
+
+def test_bench_outlives_a_full_card_and_ends_with_lines_to_paste(host, monkeypatch, capsys):
+    def too_large():
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory\nmore")
+
+    small = {"large": too_large, "norm": lambda: workloads.layer_norm(40, 64)}
+    for name, value in {"WORKLOADS": small, "COPY_BYTES": 2**16, "MATRIX_SIZE": 64}.items():
+        monkeypatch.setattr(bench, name, value)
+    monkeypatch.setattr(timing, "BATCH_SECONDS", 0)
+    assert main.main(["bench", "-i", host.name, "--json"]) == 1
+    output, rest = capsys.readouterr()
+    ours, lines = json.loads(output)["results"]["norm"]["voltur"][host.name], rest.split("```")[1]
+    assert f"  norm: {ours['ms']:.3f} ms, {ours['speedup']['XLA']:.2f}x XLA" in lines
+    assert lines.endswith("Failed: large: RESOURCE_EXHAUSTED: Out of memory\n")
+
+
+def test_a_whole_runs_report_is_short_and_shows_the_worst():
+    report = json.loads((figures.DOCS / "bench.json").read_text())
+    rows = {x: row["voltur"]["sm75"] for x, row in report["results"].items()}
+    report["results"] = {x: {"voltur": {"sm75": own}} for x, own in rows.items()}
+    rows["layer norm 589824x256"]["error"] = float("nan")
+    rows["layer norm 589824x384"]["speedup"]["XLA"] = 0.01
+    lines = field_report.render(report, {})
+    assert len(lines.splitlines()) < 20
+    assert re.search("589824x384: .*0.01x XLA.*589824x256: .*error nan", lines, re.S)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,9 @@
 Alone: python -m tools.card_compile -m pytest tests/machine_code/on_cards.py
 """
 
+import functools
 import re
 
-import hlo
 import jax
 import jax.numpy as jnp
 import pytest
@@ -16,7 +16,7 @@ from voltur._testing.comparison import Sample
 from voltur._testing.draw import Draw
 from voltur._testing.samples import samples
 
-from tools import fits
+from tools import fits, hlo
 from tools.card_compile import compile_for, pretending
 from tools.cards import CARDS
 
@@ -247,3 +247,44 @@ def test_needed_memory_counts_each_buffer_once(card):
     assert fits.needed_bytes(compile_for(card, jnp.negative, x, donate_argnums=0)) // size == 1
     twice = compile_for(card, lambda x: voltur.layer_norm(voltur.layer_norm(x)).sum(), x)
     assert fits.needed_bytes(twice) // size == 3
+
+
+@pytest.mark.parametrize("tokens", [1, 512])
+def test_an_8b_decoder_with_int4_weights_and_8192_cached_tokens_fits(card, tokens):
+    """Llama 3's shapes, with the embedding in float16."""
+    layers, width, hidden, words, pages = 32, 4096, 14336, 128256, 8192 // 16
+    half = functools.partial(jax.ShapeDtypeStruct, dtype="float16")
+
+    def int4(*shape):
+        return jax.eval_shape(lambda w: voltur.quantize(w, 4, 128), half(shape))
+
+    shapes = (width, 6144), (width, width), (width, 2 * hidden), (hidden, width)
+    weights = half((words, width)), [int4(layers, *shape) for shape in shapes], int4(width, words)
+    assert 8.0e9 < 2 * words * width + layers * sum(k * n for k, n in shapes) < 8.1e9
+    (cos, sin), dot = voltur.rope_tables(8192, 128), voltur.quantized_matmul
+
+    def step(pools, weights, table, ids, lengths):
+        def layer(state, own):
+            (x, *pools), (table, (qkv, output, up, down)) = state, own
+            new = dot(voltur.rms_norm(x), qkv)
+            query, *pools = voltur.append_kv(new, *pools, table, lengths, cos=cos, sin=sin)
+            x += dot(voltur.paged_attention(query, *pools, table, lengths).reshape(x.shape), output)
+            gate, value = jnp.split(dot(voltur.rms_norm(x), up), 2, -1)
+            return (x + dot(jax.nn.swish(gate) * value, down), *pools), None
+
+        (x, *pools), _ = jax.lax.scan(layer, (weights[0][ids], *pools), (table, weights[1]))
+        return dot(voltur.rms_norm(x[:, -1]), weights[2]), pools
+
+    pools = [half((layers * pages, 16, 8, 128))] * 2
+    indices = (jax.ShapeDtypeStruct(s, "int32") for s in [(layers, 1, pages), (1, tokens), (1,)])
+    compiled = compile_for(card, step, pools, weights, *indices, donate_argnums=0)
+    print(f"{card.name}, {tokens} tokens: {fits.needed_bytes(compiled) / 1e9:.2f} GB")
+    assert fits.needed_bytes(compiled) < 7e9
+    assert off_the_tensor_cores(compiled) == []
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float8_e4m3fn"])
+def test_keeping_a_path_does_not_copy_the_pool(card, dtype):
+    pool = jax.ShapeDtypeStruct((4096, 16, 8, 128), dtype)
+    args = pool, jnp.zeros((8, 512), int), jnp.zeros(8, int), jnp.ones((8, 16), bool)
+    assert temporary_bytes(compile_for(card, voltur.keep_accepted, *args, donate_argnums=0)) < 1e6

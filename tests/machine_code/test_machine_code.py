@@ -33,8 +33,8 @@ def test_no_kernel_spills(sm, code):
 
 @pytest.mark.parametrize(("sm", "shape"), [(70, "884"), (75, "1688"), (80, "16816")])
 def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
-    products = "attention_(fwd|bwd_.*)|paged_(prefill|decode)|gated.*|linear|transition"
-    products += "|triangle_output|single_gemm|matmul_(shallow|streaming)"
+    products = "attention_(fwd|bwd_.*)|paged_(prefill|decode|gather)|gated.*|linear|transition"
+    products += "|triangle_output|single_gemm|matmul_(shallow|streaming)|quantized_matmul"
     for kernel, code in named(sm, f"::({products}|(mhc|kept)_projection)_kernel").items():
         assert code.count(rf"HMMA\.{shape}\.F32") > 0, kernel.name
         assert code.count(r"HMMA\.\d+\.F16") == 0, kernel.name
@@ -81,6 +81,11 @@ def test_every_plan_fits_its_card(sm, limit):
             _plan.transition(sm, 99, depth, width, gated).launch for width in (64, 256, 512)
         ]
         launches.append(_plan.triangle_output(sm, 99, depth, depth, depth).launch)
+    for dim, rope_dim in [(64, 0), (256, 0), (256, 32), (512, 64)]:
+        launches.append(
+            _plan.Paged(1, 1, 1, 16, 1, dim, dim, 16, 9, False, rope_dim, 9).attention(sm)[0]
+        )
+    launches.append(_plan.Matmul(1, 16, 4096, 64).quantized(sm, 4))
     launches.append(_plan.single(sm, 9, 9, 128))
     launches += [_plan.Matmul(1, 99, depth, 99).shallow(sm) for depth in (64, 256)]
     launches += [_plan.Matmul(1, rows, 999, 99).streaming(sm, 40).launch for rows in (1, 99)]

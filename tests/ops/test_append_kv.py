@@ -19,27 +19,31 @@ def check(kernels, *args, **options):
         if pool.dtype == "int8":  # a rare tie may round the other way
             assert np.abs(pool - wanted).max() <= 1
             assert np.mean(pool[written] != wanted[written]) < 1e-3
+        elif pool.dtype.itemsize == 1:
+            np.testing.assert_allclose(oracle.wide(pool), wanted, rtol=0.25)
+            assert np.mean(oracle.wide(pool[written]) != wanted[written]) < 1e-3
         else:
             assert_close(pool[written], wanted[written])
     return int(written.sum())
 
 
 @pytest.mark.parametrize(
-    ("dtype", "int8"), [("float16", False), ("bfloat16", False), ("bfloat16", True)]
+    ("dtype", "stored"),
+    [("float16", None), ("bfloat16", None), ("bfloat16", "int8"), ("float16", "float8_e4m3fn")],
 )
 @pytest.mark.parametrize(
     ("rotated", "interleaved"), [(0, False), (48, False), (32, False), (10, False), (20, True)]
 )
-def test_rotations_and_dtypes(everywhere, dtype, int8, rotated, interleaved):
+def test_rotations_and_dtypes(everywhere, dtype, stored, rotated, interleaved):
     sample = Draw(dtype).append_kv(
-        [40, 3, 19], 19, (48, 24), rotated, int8, interleaved=interleaved
+        [40, 3, 19], 19, (48, 24), rotated, stored, interleaved=interleaved
     )
     assert check(everywhere, *sample.args, **sample.options) == 19 + 3 + 19
 
 
 def test_separate_parts_padding_and_one_scale(everywhere):
     draw = Draw()
-    sample = draw.append_kv([40, 30, 19], 5, rotated=32, int8=True)
+    sample = draw.append_kv([40, 30, 19], 5, rotated=32, stored="int8")
     parts = tuple(draw.normal(3, 5, heads, 32) for heads in (6, 2, 2))
     options = sample.options | {"query_lengths": np.array([9, 1, -1]), "k_scale": 0.03}
     assert check(everywhere, parts, *sample.args[1:], **options) == 6
@@ -56,7 +60,7 @@ def test_tokens_without_a_slot_or_an_angle_are_not_written(everywhere):
 
 
 def test_quantising_nan_gives_zero_and_infinity_the_limit(everywhere):
-    qkv, *rest = Draw().append_kv([1], 1, int8=True).args
+    qkv, *rest = Draw().append_kv([1], 1, stored="int8").args
     qkv[0, 0, -3:] = np.nan, np.inf, -np.inf
     values = everywhere.run(OP, qkv, *rest, k_scale=1.0, v_scale=1.0)[2]
     np.testing.assert_array_equal(values[rest[2][0, 0], 0, -1, -3:], [0, 127, -127])
@@ -106,3 +110,32 @@ def test_a_decoding_loop_under_scan_matches_one_prefill(kernels):
         *oracle.append_kv(*sample.args, **sample.options), table, lengths
     )
     assert_close(actual.reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ("float8_e4m3fn", [np.nan, 448, -448, 16, 20, 18, 2**-9, 0]),
+        ("float8_e5m2", [np.nan, 57344, -57344, 16, 20, 16, 2**-9, 2**-10]),
+    ],
+)
+def test_fp8_keeps_nan_saturates_and_rounds_ties_to_even(everywhere, stored, expected):
+    qkv, *rest = Draw().append_kv([1], 1, stored=stored).args
+    qkv[0, 0, -8:] = np.nan, np.inf, -65000, 17, 19, 17.02, 2**-9, 2**-10
+    values = everywhere.run(OP, qkv, *rest, k_scale=1.0, v_scale=1.0)[2]
+    np.testing.assert_array_equal(oracle.wide(values[rest[2][0, 0], 0, -1, -8:]), expected)
+
+
+def test_positions_rotate_a_token_apart_from_its_slot(everywhere):
+    positions = np.array([[7, 7, 0, 39], [-1, 3, 40, 2**31 - 1]], "int32")
+    sample = Draw().append_kv([40, 9], 4, rotated=32, positions=positions)
+    assert check(everywhere, *sample.args, **sample.options) == 4 + 1
+
+
+@pytest.mark.parametrize(("sections", "interleaved"), [((4, 6, 6), False), ((0, 13, 3), True)])
+def test_multimodal_rope(everywhere, rng, sections, interleaved):
+    positions = rng.integers(0, 40, (3, 2, 5))
+    positions[1, 0, 2], positions[2, 1, 4] = 40, -1
+    options = {"positions": positions, "mrope_sections": sections, "interleaved": interleaved}
+    sample = Draw().append_kv([40, 9], 5, rotated=32, **options)
+    assert check(everywhere, *sample.args, **sample.options) == 8

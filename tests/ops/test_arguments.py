@@ -19,6 +19,8 @@ def half(*shape):
 Q, W = half(2, 5, 4, 8), half(8, 6)
 POOL = half(3, 16, 2, 8)
 CACHE = {"k_pages": POOL, "v_pages": POOL, "page_table": [[0], [1]], "lengths": [5, 5]}
+LATENT_CACHE = {"pages": half(3, 16, 16), "page_table": [[0], [1]], "lengths": [5, 5]}
+TREE, ANGLES = np.ones((2, 5, 5), bool), dict.fromkeys(("cos", "sin"), half(9, 4))
 VALID = {
     "dot_product_attention": {"query": Q, "key": Q, "value": Q},
     "layer_norm": {"x": half(3, 8)},
@@ -51,6 +53,8 @@ VALID = {
     },
     "paged_attention": {"query": Q} | CACHE,
     "append_kv": {"qkv": half(2, 5, 64)} | CACHE,
+    "latent_attention": {"query_latent": Q, "query_rope": Q, "scale": 1.0} | LATENT_CACHE,
+    "append_latent": {"latent": Q[:, :, 0], "rope_key": Q[:, :, 0]} | LATENT_CACHE,
 }
 BAD = {
     "paged_attention": [
@@ -65,12 +69,39 @@ BAD = {
         ({"window": 0}, ValueError, "window is 0; expected at least 1"),
         ({"sink_tokens": -1}, ValueError, "sink_tokens is -1"),
         ({"alibi_slopes": half(2)}, ValueError, "alibi_slopes has shape"),
+        ({"tree_mask": TREE[:, 1:]}, ValueError, "tree_mask has shape .*tokens = 5"),
+        ({"tree_mask": 1 * TREE}, TypeError, "tree_mask has dtype int32; expected bool"),
+        ({"tree_mask": TREE, "is_causal": False}, ValueError, "tree_mask needs .*is_causal=True"),
+        ({"window": 3, "is_causal": False}, ValueError, "window needs"),
+        ({"selected": np.ones((2, 3, 1, 4), int)}, ValueError, "expected 1 or 5 for its tokens"),
+        ({"selected": np.ones((2, 1, 4, 4), int)}, ValueError, "1 or 2 for its key_heads"),
+        ({"selected": [[[[0]]]] * 2, "selected_size": 4}, ValueError, "1 or the page size, 16"),
+        ({"selected_size": 1}, ValueError, "there is no `selected`"),
+        ({"out_dtype": "uint8"}, TypeError, "out_dtype is uint8; expected int8, float8_e4m3fn"),
+    ],
+    "latent_attention": [
+        ({"pages": half(3, 16, 24)}, ValueError, r"pages has shape .*latent_dim\+rope_dim = 16"),
+        ({"query_rope": Q[:, :, :2]}, ValueError, "query_rope has shape .*heads = 4"),
+        ({"scale": None}, TypeError, "scale is None"),
+        ({"pages": np.ones((3, 16, 16), "int8")}, ValueError, "kv_scale is None"),
+    ],
+    "append_latent": [
+        ({"pages": np.ones((3, 16, 16), "float32")}, TypeError, "^pages has dtype float32"),
+        ({"cos": half(9, 8), "sin": half(9, 8)}, ValueError, "cos has shape .*rows of 1 to 4"),
     ],
     "append_kv": [
         ({"qkv": half(2, 5, 60)}, ValueError, "qkv has width 60; expected heads of 8, and 32 for"),
         ({"qkv": (Q, Q)}, ValueError, "qkv has 2 parts"),
         ({"qkv": (Q, Q, Q)}, ValueError, "k has shape .*key_heads = 2"),
         ({"cos": half(9, 4)}, TypeError, "sin is a NoneType"),
+        ({"positions": np.ones((2, 5), int)}, ValueError, "positions needs cos and sin"),
+        (ANGLES | {"positions": np.ones((3, 2, 5), int)}, ValueError, "positions has shape"),
+        (ANGLES | {"mrope_sections": (1, 1, 2)}, ValueError, "mrope_sections needs positions"),
+        (
+            ANGLES | {"mrope_sections": (1, 1, 1), "positions": np.ones((3, 2, 5), int)},
+            ValueError,
+            "expected a sum of 4",
+        ),
         ({"cos": half(9, 8), "sin": half(9, 8)}, ValueError, "cos has shape .*rows of 1 to 4"),
     ],
     "morpho_attention": [
@@ -200,7 +231,8 @@ def every_operand(op, rng):
             "pre_norm_fn": (33, 4, 16),
             "head": (9, 4, 15),
         }
-        sizes |= {"paged_attention": ([300, 9], 2), "append_kv": ([20, 9], 2, (32, 32), 32, True)}
+        sizes |= {"paged_attention": ([300, 9], 2), "append_kv": ([20, 9], 2, (32, 32), 32, "int8")}
+        sizes |= {"append_latent": ([20, 9], 2), "quantized_matmul": (3, 64, 8)}
         usual = (9, 4, 16) if hasattr(voltur.mhc, op) else (9, 16, 8)
         return getattr(Draw("bfloat16"), op)(*sizes.get(op, usual))
     args = [x.astype(jnp.bfloat16) if x.dtype == "float16" else x for x in operands(op, rng)]
@@ -259,6 +291,8 @@ HANDLERS = {
     "head": "mhc_direct_projection",
     "paged_attention": "paged_attention paged_combine",
     "append_kv": "append_kv",
+    "append_latent": "append_latent",
+    "quantized_matmul": "quantized_matmul",
 }
 
 
@@ -280,7 +314,7 @@ def test_handlers_check_again(host, rng, monkeypatch, op):
         attempts = [([*inputs[:needed], ABSENT, *inputs[needed + 1 :]], results)]
         attempts += [(inputs, results, target, {})] * bool(numbers)
         # A wider page table is only room for longer sequences.
-        wider_table = (1, 2, 101 + inputs[2].shape[-1]) if op == "append_kv" else None
+        wider_table = (1, 2, 101 + inputs[2].shape[-1]) if op.startswith("append") else None
         attempts += [
             (wrong, results)
             for wrong in damaged(inputs)

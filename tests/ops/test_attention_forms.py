@@ -97,7 +97,7 @@ def test_a_traced_scale(everywhere, rng, dtype, length):
     "draw",
     [
         lambda: Draw().paged_attention([40, 9], 2),
-        lambda: Draw("bfloat16").paged_attention([40, 9], 2, int8=True),
+        lambda: Draw("bfloat16").paged_attention([40, 9], 2, stored="int8"),
         lambda: Draw().morpho_attention(20, 32, 2, 8),
     ],
     ids=["pages", "int8 pages", "morpho"],

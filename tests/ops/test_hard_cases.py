@@ -33,9 +33,12 @@ WHOLE = {
     "post": lambda d, n: d.post(n, 4, 72),
     "paged_attention": lambda d, n: d.paged_attention([300, 19], n, dims=(8, 8), sinks=d.floats(4)),
     "append_kv": lambda d, n: d.append_kv([150, 19], n, (8, 8), rotated=8),
+    "latent_attention": lambda d, n: d.latent_attention([300, 19], n, 2, (16, 8)),
+    "quantized_matmul": lambda d, n: d.quantized_matmul(n, 40, 12),
 }
 # These run some of the same kernels.
 PARTS = {
+    "append_latent": lambda d, n: d.append_latent([150, 19], n, (16, 8)),
     "rms_norm": lambda d, n: Sample("rms_norm", (d.normal(n, 24), d.norm(24)[0])),
     "packed_attention": lambda d, n: d.packed_attention(n, 17, 8),
     "ln_projection": lambda d, n: d.ln_projection(n, 24, 8, 4),
@@ -104,7 +107,7 @@ def test_vmap_over_each_operand_alone(host, op):
         assert_right(sample, at(actual, 1), result_of(changed(sample, **{name: others[name]})))
 
 
-@pytest.mark.parametrize("op", [op for op in CALLS if op not in ("paged_attention", "append_kv")])
+@pytest.mark.parametrize("op", [op for op in CALLS if op not in oracle.INFERENCE_OPS])
 def test_the_reference_takes_float8(op):
     sample = call(op, dtype="float8_e4m3fn")
     actual = jax.jit(sample.call("xla"))(sample.arrays)
@@ -155,6 +158,8 @@ def test_no_rows_give_no_results_and_zero_gradients(host, op):
     actual, gradients = jax.jit(with_gradients(sample, host))(sample.arrays, empty)
     if op == "append_kv":
         empty = (empty[0], *sample.args[1:3])
+    if op == "append_latent":
+        empty = sample.args[2]
     jax.tree.map(np.testing.assert_array_equal, actual, empty)
     for name, gradient in gradients.items():
         np.testing.assert_array_equal(gradient, np.zeros_like(sample.arrays[name]), strict=True)
@@ -198,7 +203,9 @@ def check_sharded_rows():
         spec = P(*("rows" if n == ROWS else None for n in x.shape))
         return jax.device_put(x, NamedSharding(mesh, spec))
 
-    for sample in map(call, ["opm_update", "pre_norm_fn", *PARTS]):  # sharded.py has the rest
+    # sharded.py has the rest.
+    ops = ["opm_update", "pre_norm_fn", "quantized_matmul", *PARTS]
+    for sample in (call(op) for op in ops if op not in oracle.INFERENCE_OPS):
         result, cotangent, gradients = sample.expected()
         args = jax.tree.map(place, (sample.arrays, cotangent))
         compiled = host.compile(with_gradients(sample, host), *args)

@@ -5,8 +5,10 @@ import pytest
 import voltur
 from support import assert_close, skip_unless_memory
 from voltur import _plan
+from voltur._ops.paged.cache import BYTE_DTYPES
 from voltur._testing import oracle
 from voltur._testing.draw import Draw
+from voltur._testing.oracle_paged import as_stored
 
 OP = "paged_attention"
 PER_HEAD = np.array([0.5, 2, -1, 0.01], "float32")
@@ -42,10 +44,10 @@ def test_the_regimes_take_all_the_ways():
 
 
 @regimes
-@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("stored", [None, *BYTE_DTYPES])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_dtypes(everywhere, regime, dtype, int8):
-    sample = Draw(dtype).paged_attention(*REGIMES[regime], int8=int8, return_residual=True)
+def test_dtypes(everywhere, regime, dtype, stored):
+    sample = Draw(dtype).paged_attention(*REGIMES[regime], stored=stored, return_residual=True)
     everywhere.check_sample(with_poisoned_slots(sample))
 
 
@@ -71,17 +73,17 @@ def test_options(everywhere, regime, options):
 
 @pytest.mark.parametrize("tokens", [1, 21])
 @pytest.mark.parametrize(
-    ("heads", "dims", "page_size", "dtype", "int8"),
+    ("heads", "dims", "page_size", "dtype", "stored"),
     [
-        ((9, 3), (8, 40), 48, "float16", False),
-        ((2, 1), (128, 128), 256, "bfloat16", False),
-        ((2, 2), (96, 72), 32, "float16", True),
-        ((3, 1), (192, 128), 64, "bfloat16", False),
-        ((2, 1), (256, 256), 16, "float16", False),
+        ((9, 3), (8, 40), 48, "float16", None),
+        ((2, 1), (128, 128), 256, "bfloat16", None),
+        ((2, 2), (96, 72), 32, "float16", "int8"),
+        ((3, 1), (192, 128), 64, "bfloat16", None),
+        ((2, 1), (256, 256), 16, "float16", None),
     ],
 )
-def test_heads_dims_and_page_sizes(kernels, tokens, heads, dims, page_size, dtype, int8):
-    sample = Draw(dtype).paged_attention([21, 83], tokens, heads, dims, page_size, int8)
+def test_heads_dims_and_page_sizes(kernels, tokens, heads, dims, page_size, dtype, stored):
+    sample = Draw(dtype).paged_attention([21, 83], tokens, heads, dims, page_size, stored)
     kernels.check_sample(with_poisoned_slots(sample))
 
 
@@ -226,3 +228,45 @@ def test_a_pool_past_32_bits(gpu):
 
     expected = oracle.paged_attention(*oracle.append_kv(*sample.args), table, lengths)
     assert_close(gpu.jit(at_the_end, qkv, *pools), expected)
+
+
+@pytest.mark.parametrize(("lengths", "tokens"), [([70, 0, 300], 2), ([5, 700], 37)])
+def test_without_causality_even_more_queries_than_keys_see_them_all(everywhere, lengths, tokens):
+    counts = np.array([tokens, tokens - 1, 1][: len(lengths)])
+    sample = Draw().paged_attention(
+        lengths, tokens, is_causal=False, query_lengths=counts, sinks=PER_HEAD, return_residual=True
+    )
+    everywhere.check_sample(with_poisoned_slots(sample))
+
+
+def test_without_causality_each_query_is_the_mean_of_all_values(everywhere):
+    query, *pools = ramp_cache()
+    args = query.repeat(25, 1), *pools, np.array([[4, 1]]), np.array([19])
+    np.testing.assert_array_equal(everywhere.run(OP, *args, is_causal=False), 9)
+
+
+@pytest.mark.parametrize("regime", ["decoding", "chunked prefill, split"])
+@pytest.mark.parametrize("dtype", BYTE_DTYPES)
+def test_a_quantised_result_is_a_rounding_of_the_scaled_one(everywhere, regime, dtype):
+    gain = {"int8": 500.0, "float8_e4m3fn": 2e3, "float8_e5m2": 3e5}[dtype]
+    args = Draw().paged_attention(*REGIMES[regime]).args
+    attend = everywhere.op(OP, out_dtype=dtype)
+    actual = everywhere.jit(lambda gain, *args: attend(*args, out_scale=gain), gain, *args)
+    exact = oracle.paged_attention(*args, out_scale=gain)
+    slack = 3e-3 * np.sqrt(np.mean(exact**2, -1, keepdims=True))
+    low, high = (as_stored(exact + side * slack, actual.dtype) for side in (-1, 1))
+    assert actual.dtype == dtype
+    assert ((low <= oracle.wide(actual)) & (oracle.wide(actual) <= high)).all()
+    assert (abs(exact) > 1.1 * high.max()).any()  # so some saturate
+
+
+def test_out_scale_alone_keeps_the_dtype(everywhere):
+    everywhere.check_sample(Draw().paged_attention([40], 2, stored="int8", out_scale=-3.0))
+
+
+@pytest.mark.parametrize("stored", BYTE_DTYPES[1:])
+def test_a_nan_in_an_fp8_page_shows(everywhere, stored):
+    sample = Draw().paged_attention([20, 20], 1, stored=stored)
+    sample.args[2][sample.args[3][0, 0], 3, 1, 5] = np.nan
+    actual = everywhere.run(OP, *sample.args, **sample.options)
+    assert np.argwhere(np.isnan(actual)).tolist() == [[0, 0, 2, 5], [0, 0, 3, 5]]

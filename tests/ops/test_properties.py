@@ -11,6 +11,7 @@ import pytest
 from inputs import projection, qkv
 from support import assert_entries_close, forward, normal
 from voltur._ops.attention.dropout import Kept
+from voltur._ops.paged.cache import BYTE_DTYPES
 from voltur._testing import oracle
 from voltur._testing.comparison import Sample, shares_of_tolerance
 from voltur._testing.draw import Draw
@@ -19,11 +20,6 @@ from voltur._testing.tape import wide
 HALF_DTYPES = ["float16", "bfloat16"]
 FLOATS = [*HALF_DTYPES, "float32"]
 seeded = pytest.mark.seeded
-
-
-def pytest_generate_tests(metafunc):
-    (count,) = metafunc.definition.get_closest_marker("seeded").args
-    metafunc.parametrize("seed", range(count * metafunc.config.getoption("stress")))
 
 
 @pytest.fixture
@@ -329,27 +325,68 @@ def test_mhc(kernels, random, seed):
     kernels.check_sample(getattr(Draw(random.choice(FLOATS), seed), op)(*sizes))
 
 
-@seeded(8)
+def storage(random):
+    return maybe(random, lambda: random.choice(BYTE_DTYPES), 0.4)
+
+
+def choices(random, draw, lengths, tokens, key_heads, page_size):
+    """The options that plain and latent caches share."""
+    batch, block = len(lengths), random.choice([1, page_size])
+    options = {
+        "query_lengths": maybe(random, lambda: draw.rng.integers(1, tokens + 1, batch, "int32")),
+        "tree_mask": maybe(random, lambda: draw.tree(batch, tokens), 0.3),
+        "stored": storage(random),
+        "page_size": page_size,
+    }
+    if random.random() < 0.4:
+        blocks = max(lengths) // block + 1
+        shape = batch, random.choice([1, tokens]), random.choice([1, key_heads])
+        selected = draw.selection(*shape, random.randint(1, blocks), blocks=blocks)
+        options |= {"selected": selected, "selected_size": block}
+    return options
+
+
+@seeded(12)
 def test_paged_attention(kernels, random, draw):
     batch, key_heads, tokens = random.randint(1, 3), random.randint(1, 2), size(random, 1, 40)
     tokens, dim = random.choice([1, tokens]), 8 * random.randint(1, 32)
     heads, window = key_heads * random.randint(1, 5), maybe(random, lambda: size(random, 1, 200))
+    lengths = [size(random, tokens, 400) for _ in range(batch)]
+    options = choices(random, draw, lengths, tokens, key_heads, 16 * random.randint(1, 5))
+    if random.random() < 0.15:
+        options |= {"is_causal": False, "tree_mask": None}
+    else:
+        options |= {
+            "window": window,
+            "sink_tokens": random.randint(0, 20) if window else 0,
+            "chunk_size": maybe(random, lambda: size(random, 1, 200), 0.2),
+            "alibi_slopes": maybe(random, lambda: np.abs(draw.floats(heads)) / 50, 0.3),
+        }
     sample = draw.paged_attention(
-        [size(random, tokens, 400) for _ in range(batch)],
-        tokens,
-        (heads, key_heads),
+        *(lengths, tokens, (heads, key_heads)),
         (dim, random.choice([dim, 8 * random.randint(1, 32)])),
-        page_size=16 * random.randint(1, 5),
-        int8=random.random() < 0.3,
-        query_lengths=maybe(random, lambda: draw.rng.integers(1, tokens + 1, batch, "int32")),
-        window=window,
-        sink_tokens=random.randint(0, 20) if window else 0,
-        chunk_size=maybe(random, lambda: size(random, 1, 200), 0.2),
         sinks=maybe(random, lambda: draw.floats(heads), 0.3),
-        alibi_slopes=maybe(random, lambda: np.abs(draw.floats(heads)) / 50, 0.3),
         logits_soft_cap=maybe(random, lambda: random.uniform(1, 30), 0.2),
+        **options,
     )
     kernels.check_sample(sample)
+
+
+@seeded(4)
+def test_latent_attention(kernels, random, draw):
+    tokens, dims = random.randint(1, 4), (8 * random.randint(1, 64), 8 * random.randint(1, 8))
+    lengths = [size(random, tokens, 300) for _ in range(random.randint(1, 2))]
+    options = choices(random, draw, lengths, tokens, 1, 16 * random.randint(1, 4))
+    kernels.check_sample(
+        draw.latent_attention(lengths, tokens, size(random, 1, 20), dims, **options)
+    )
+
+
+@seeded(6)
+def test_quantized_matmul(kernels, random, draw):
+    sizes = size(random, 1, 40), 8 * size(random, 1, 300), 4 * size(random, 2, 30)
+    form = random.choice([4, 8]), random.choice([None, 32, 64, 128])
+    kernels.check_sample(draw.quantized_matmul(*sizes, *form))
 
 
 @seeded(4)
@@ -360,7 +397,7 @@ def test_append_kv(kernels, random, draw):
         tokens,
         (dim, random.choice([dim, 8 * random.randint(1, 32)])),
         rotated=random.choice([0, dim, 2 * random.randint(1, dim // 2)]),
-        int8=random.random() < 0.3,
+        stored=storage(random),
         interleaved=random.random() < 0.5,
         query_lengths=maybe(random, lambda: draw.rng.integers(1, tokens + 1, batch, "int32")),
     )

@@ -31,7 +31,7 @@ def test_examples_run_on_the_kernels(host, monkeypatch, page):
 def test_signatures_are_the_functions_own():
     text = "".join(x for page in PAGES for x in blocks(page, "python signature"))
     found = re.findall(r"voltur\.(\w+)(\(.*?\))$", text, re.M | re.S)
-    assert len(found) == 14
+    assert len(found) == 20
     for name, parameters in found:
         actual = inspect.signature(getattr(voltur, name))
         bare = [p.replace(annotation=p.empty) for p in actual.parameters.values()]

@@ -1,7 +1,7 @@
 // Probes of single instructions. A block is one warp, except in the race.
 #pragma once
 
-#include "bytes.cuh"
+#include "cuda/common/byte_format.cuh"
 #include "probe.cuh"
 
 namespace voltur::probes {
@@ -86,9 +86,16 @@ VOLTUR_PROBE permutes(Arguments args) {
                    spread_signs(low, high, 2), spread_signs(low, high, 3)});
 }
 
-VOLTUR_PROBE int8_to_fp16(Arguments args) {
+template <Dtype kDtype>
+VOLTUR_PROBE widen_bytes(Arguments args) {
   const uint32_t word = load<uint32_t>(args.a, grid_lane());
-  store_registers(args.out, grid_lane(), {fp16_of_bytes(word, 0), fp16_of_bytes(word, 1)});
+  store_registers(args.out, grid_lane(),
+                  {fp16_of_bytes<kDtype>(word, 0), fp16_of_bytes<kDtype>(word, 1)});
+}
+
+template <Dtype kDtype>
+VOLTUR_PROBE narrow_to_byte(Arguments args) {
+  store(args.out, grid_lane(), to_byte(kDtype, load<float>(args.a, grid_lane())));
 }
 
 // A pair of numbers, converted together and then singly.

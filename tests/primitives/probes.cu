@@ -44,7 +44,12 @@ Kernel find_probe(const std::string& name) {
   PROBE(reductions<4>);
   PROBE(reductions<32>);
   PROBE(permutes);
-  PROBE(int8_to_fp16);
+  PROBE(widen_bytes<Dtype::kInt8>);
+  PROBE(widen_bytes<Dtype::kE4M3>);
+  PROBE(widen_bytes<Dtype::kE5M2>);
+  PROBE(narrow_to_byte<Dtype::kInt8>);
+  PROBE(narrow_to_byte<Dtype::kE4M3>);
+  PROBE(narrow_to_byte<Dtype::kE5M2>);
   PROBE(race);
   PROBE(row_reduction<false>);
   PROBE(row_reduction<true>);

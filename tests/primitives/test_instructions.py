@@ -1,5 +1,6 @@
 """The instructions that move and convert data."""
 
+import ml_dtypes
 import numpy as np
 import ptx
 import pytest
@@ -60,12 +61,6 @@ def test_byte_permutations(probe, rng):
     assert_array_equal(halves[:, 1:], 0xFFFF * (pairs.view("int8") < 0).swapaxes(1, 2))
 
 
-@on()
-def test_every_int8_becomes_float16_from_every_byte(probe):
-    values = (np.arange(256)[:, None] + 67 * np.arange(4)).astype("int8")
-    assert_array_equal(probe("int8_to_fp16", (256, 4), "float16", a=values, blocks=8), values)
-
-
 def assert_same_numbers(actual, expected):
     """Bit for bit, but any NaN will do for another."""
     with np.errstate(invalid="ignore"):
@@ -108,3 +103,31 @@ def test_narrowing_rounds_to_nearest(probe, element, rng):
     narrow = probe(f"narrow<{element}>", (len(x), 2, 2), dtype, a=x, blocks=len(x) // 32)
     assert_same_numbers(narrow[:, 0], expected)
     assert_same_numbers(narrow[:, 1], expected)
+
+
+BYTES = {"kInt8": np.int8, "kE4M3": ml_dtypes.float8_e4m3fn, "kE5M2": ml_dtypes.float8_e5m2}
+
+
+@on()
+@pytest.mark.parametrize("name", BYTES)
+def test_every_byte_becomes_float16_from_every_place(probe, name):
+    values = (np.arange(256)[:, None] + 67 * np.arange(4)).astype("uint8").view(BYTES[name])
+    wide = probe(f"widen_bytes<Dtype::{name}>", (256, 4), "float16", a=values, blocks=8)
+    with np.errstate(invalid="ignore"):
+        assert_same_numbers(wide * (256 if name == "kE4M3" else 1), values.astype("float32"))
+
+
+@on()
+@pytest.mark.parametrize("name", BYTES)
+def test_bytes_round_to_even_and_saturate(probe, name):
+    dtype = BYTES[name]
+    exact = np.arange(128, dtype="uint8").view(dtype).astype("float32")
+    exact = exact[np.isfinite(exact)]
+    ties = (exact[1:] + exact[:-1]) / 2
+    beyond = np.float32([1.07, 2, 1e30, np.inf, np.nan]) * exact[-1]
+    x = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), beyond])
+    x = np.resize(np.concatenate([x, -x]), 1056)
+    expected = np.clip(x, -exact[-1], exact[-1])
+    expected = (np.nan_to_num(expected.round()) if name == "kInt8" else expected).astype(dtype)
+    actual = probe(f"narrow_to_byte<Dtype::{name}>", x.shape, dtype, a=x, blocks=33)
+    assert_same_numbers(actual.astype("float32"), expected.astype("float32"))

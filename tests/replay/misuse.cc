@@ -142,7 +142,7 @@ void spoil_buffer(const RecordedCall& call, Side side, size_t index, const std::
   change("an axis less", Expect::kRefused, [](RecordedBuffer& b) { b.shape.pop_back(); });
   change("an axis more", Expect::kRefused, [](RecordedBuffer& b) { b.shape.push_back(3); });
   change("in an unknown dtype", Expect::kRefused, [](RecordedBuffer& b) { b.dtype = {}; });
-  for (int dtype = 0; dtype <= static_cast<int>(Dtype::kInt8); ++dtype) {
+  for (int dtype = 0; dtype <= static_cast<int>(Dtype::kE5M2); ++dtype) {
     if (Dtype{dtype} == given.dtype) continue;
     change("in dtype " + std::to_string(dtype), Expect::kEither,
            [&](RecordedBuffer& b) { b.dtype = Dtype{dtype}; });

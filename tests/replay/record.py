@@ -11,7 +11,9 @@ from voltur._testing.comparison import Sample
 from voltur._testing.draw import Draw
 from voltur._testing.samples import samples
 
-DTYPES = ["bool", "float16", "bfloat16", "float32", "int32", "int8"]  # as Dtype in C++
+# As Dtype in C++.
+DTYPES = ["bool", "float16", "bfloat16", "float32", "int32", "int8", "uint8"]
+DTYPES += ["float8_e4m3fn", "float8_e5m2"]
 ffi_call = jax.ffi.ffi_call
 records = []  # callbacks come on several threads, so they do not write
 
@@ -79,9 +81,14 @@ def tiny():
         half.pre_norm_fn(3, 2, 8),
         half.pre_norm_fn(33, 2, 8),
         half.post(3, 2, 8),
-        half.append_kv([5, 3], 2, rotated=8, int8=True),
-        half.paged_attention([5, 3], 2, dims=(8, 8), int8=True),
+        half.append_kv([5, 3], 2, rotated=8, stored="int8"),
+        half.paged_attention([5, 3], 2, dims=(8, 8), stored="int8"),
         half.paged_attention([260], 1, heads=(2, 1), dims=(8, 8)),
+        half.paged_attention([5], 2, dims=(8, 8), window=3, tree_mask=half.tree(1, 2)),
+        half.paged_attention([20], 2, dims=(8, 8), selected=half.selection(1, 2, 2, 3, blocks=3)),
+        half.latent_attention([5], 1, 2, (16, 8), stored="float8_e4m3fn"),
+        half.append_latent([5], 2, (16, 8), positions=np.array([[4, 1]])),
+        brain.quantized_matmul(3, 40, 12),
     ]
 
 

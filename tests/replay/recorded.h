@@ -15,7 +15,7 @@ struct RecordedBuffer {
   std::vector<char> contents;  // of an operand
 
   size_t bytes() const {
-    size_t size = dtype == Dtype::kBool || dtype == Dtype::kInt8          ? 1
+    size_t size = dtype == Dtype::kBool || dtype >= Dtype::kInt8          ? 1
                   : dtype == Dtype::kFloat16 || dtype == Dtype::kBFloat16 ? 2
                                                                           : 4;
     for (int64_t axis : shape) size *= axis;

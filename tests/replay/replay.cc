@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include "recorded.h"
+#include "staging.h"
 
 namespace {
 
@@ -16,9 +17,8 @@ void check(cudaError_t status) {
 // The results of work(), from cleared buffers. Those that are also operands keep their contents.
 template <class Work>
 std::vector<char> results_of(const RecordedCall& recorded, const Call& call, Work work) {
-  const size_t cleared = recorded.handler == "append_kv" ? 1 : call.results.size();
-  for (size_t i = 0; i < cleared; ++i) {
-    if (call.results[i].data)
+  for (size_t i = 0; i < call.results.size(); ++i) {
+    if (call.results[i].data && !updated_operand(recorded.handler, i))
       check(cudaMemset(call.results[i].data, 0, recorded.results[i].bytes()));
   }
   check(cudaDeviceSynchronize());
@@ -71,8 +71,9 @@ int main(int count, char** arguments) {
       return data;
     });
     call.stream = stream;
-    if (recorded.handler == "append_kv") {
-      std::copy_n(call.operands.begin(), 2, call.results.begin() + 1);
+    for (size_t i = 0; i < call.results.size(); ++i) {
+      if (const auto own = updated_operand(recorded.handler, i))
+        call.results[i] = call.operands[*own];
     }
     graph ? check_graph(recorded, call) : kHandlers.at(recorded.handler)(call);
     check(cudaDeviceSynchronize());

@@ -159,7 +159,7 @@ def test_a_paged_cache_sharded_by_head(host, mesh):
 
 def test_sharded_query_heads_write_their_one_key_head_once(host, mesh):
     draw = Draw()
-    cache = draw.cache([30, 9], 1, (32, 32), 16, False)[0]
+    cache = draw.cache([30, 9], 1, (32, 32), 16, None)[0]
     qkv = tuple(draw.normal(2, 2, heads, 32) for heads in (4, 1, 1))
     placed = tuple(place(mesh, qkv, [P(None, None, "model"), P(), P()]))
     assert_close(host.jit(host.op("append_kv"), placed, *cache), oracle.append_kv(qkv, *cache))
@@ -199,7 +199,9 @@ def grouped_attention(draw):
 
 PARTLY_SHARDED = {
     ATTENTION: grouped_attention,
-    "paged_attention": lambda draw: draw.paged_attention([40, 9], 2, (8, 2), (16, 16), int8=True),
+    "paged_attention": lambda draw: draw.paged_attention(
+        [40, 9], 2, (8, 2), (16, 16), stored="int8"
+    ),
     "append_kv": lambda draw: draw.append_kv([40, 3], 2, rotated=16),
     "packed_attention": lambda draw: draw.packed_attention(2, 12, 8),
     "outer_product_mean": lambda draw: draw.outer_product_mean(4, 6, 16, 8),
@@ -227,7 +229,7 @@ def test_operands_that_are_sharded_over_part_of_a_mesh_axis(monkeypatch, line, o
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_paged_cache_with_fewer_key_heads_than_devices(host, line, fused):
     draw = Draw()
-    *pools, table, lengths = draw.cache([300, 9], 2, (32, 32), 16, False)[0]
+    *pools, table, lengths = draw.cache([300, 9], 2, (32, 32), 16, None)[0]
     new = tuple(draw.normal(2, 2, heads, 32) for heads in (8, 2, 2))
     placed = tuple(place(line, new, [BY_HEAD, P(), P()]))
     if fused:
@@ -352,3 +354,41 @@ def test_attention_that_is_written_by_hand(rng, kind, way):
         compiled = host.compile(jax.grad(squares(attend), (0, 1, 2)), *placed)
         assert "all-gather" not in compiled.as_text()
         assert_gradients_close(compiled(*placed), squares_gradients(ATTENTION, *args))
+
+
+def test_trees_and_selections_follow_the_sharded_heads(host, mesh):
+    draw = Draw()
+    options = {"tree_mask": draw.tree(2, 3), "selected": draw.selection(2, 3, 2, 4, blocks=5)}
+    sample = draw.paged_attention([70, 9], 3, dims=(16, 16), window=30, **options)
+    specs = dict.fromkeys(("query", "k_pages", "v_pages", "selected"), P(None, None, "model"))
+    arrays = sample.arrays
+    placed = place(mesh, list(arrays.values()), [specs.get(name, P()) for name in arrays])
+    actual = run_locally(
+        host, lambda *x: sample.call(host.name)(dict(zip(arrays, x, strict=True))), *placed
+    )
+    assert_close(actual, sample.expected()[0])
+
+
+def test_a_latent_cache_is_whole_on_each_shard_of_the_heads(host, mesh):
+    draw = Draw()
+    *queries, pages, table, lengths = draw.latent_attention([40, 9], 2, 4, (16, 8)).args
+    args = [*queries, draw.normal(2, 2, 16), draw.normal(2, 2, 8), pages]
+
+    def step(ops, latent, rope, *new):
+        pages = ops("append_latent")(*new, table, lengths)
+        return ops("latent_attention")(latent, rope, pages, table, lengths, scale=0.2)
+
+    placed = place(mesh, args, [P(None, None, "model")] * 2 + [P()] * 3)
+    actual = run_locally(host, lambda *args: step(host.op, *args), *placed)
+    assert_close(actual, step(lambda op: getattr(oracle, op), *args))
+    assert actual.addressable_shards[0].data.shape[2] == 2
+
+
+def test_quantised_weights_sharded_by_column(host, mesh):
+    sample = Draw().quantized_matmul(4, 72, 24)
+    result, cotangent, gradients = sample.expected()
+    placed = place(mesh, list(sample.arrays.values()), [P("data"), *[P(None, "model")] * 3])
+    arrays = dict(zip(sample.arrays, placed, strict=True))
+    (cotangent,) = place(mesh, [cotangent], [P("data", "model")])
+    actual = run_locally(host, sample.program(host.name, ["x"]), arrays, cotangent)
+    assert all(share <= 1 for share in shares_of_tolerance(actual, result, gradients).values())

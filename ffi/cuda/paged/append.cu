@@ -1,4 +1,5 @@
 // Rotates the new tokens' queries and keys, and writes their keys and values to their slots.
+#include "cuda/common/byte_format.cuh"
 #include "cuda/paged/sequence.cuh"
 
 namespace voltur {
@@ -47,17 +48,6 @@ VOLTUR_DEVICE void rotate(const AppendArguments& args, const T* head, int column
   }
 }
 
-VOLTUR_DEVICE Vector<int8_t, kChunkElements> quantised(const float (&values)[kChunkElements],
-                                                       float scale) {
-  Vector<int8_t, kChunkElements> bytes;
-#pragma unroll
-  for (int i = 0; i < kChunkElements; ++i) {
-    const float steps = rintf(values[i] / scale);
-    bytes.element[i] = steps == steps ? static_cast<int>(fminf(fmaxf(steps, -127), 127)) : 0;
-  }
-  return bytes;
-}
-
 template <class T>
 VOLTUR_KERNEL(plan::kAppendThreads, 1)
 paged_append_kernel(const AppendArguments args) {
@@ -74,7 +64,8 @@ paged_append_kernel(const AppendArguments args) {
 
   const Sequence sequence(args, group, own);
   const int position = sequence.position(token);
-  if (token < sequence.first_token || position >= args.positions) {
+  const uint32_t angle = entry(args.positions, group, int64_t{own} * args.tokens + token, position);
+  if (token < sequence.first_token || angle >= uint32_t(args.angles)) {
     if (part == kQueryPart) global_store(query, Chunk{});
     return;
   }
@@ -90,7 +81,7 @@ paged_append_kernel(const AppendArguments args) {
   read_run<T, kChunkElements>(at, values);
   const int dim = part == kValuePart ? args.value_dim : args.key_dim, in_head = column % dim;
   if (part != kValuePart && in_head < args.rotated) {
-    const int64_t angles = int64_t{position} * (args.rotated / 2);
+    const int64_t angles = int64_t{angle} * (args.rotated / 2);
     rotate(args, at - in_head, in_head, args.cos.data + group * args.cos.group_stride + angles,
            args.sin.data + group * args.sin.group_stride + angles, values);
   }
@@ -100,13 +91,18 @@ paged_append_kernel(const AppendArguments args) {
   if (!sequence.is_page(page)) return;
   const int64_t slot =
       int64_t{group} * args.pages * args.page_size.value + sequence.slot(page, position);
-  const int64_t offset = slot * args.key_heads * dim + column;
+  const int64_t offset = slot * choose(0, args.key_pitch, args.value_pitch) + column;
   void* pages = part == kValuePart ? args.values : args.keys;
-  if (args.page_dtype != Dtype::kInt8)
+  if (!is_byte(args.page_dtype))
     return global_store(static_cast<T*>(pages) + offset, round_to<T>(values));
   const Grouped<const float*> scales = choose(args.key_scales, args.key_scales, args.value_scales);
-  global_store(static_cast<int8_t*>(pages) + offset,
-               quantised(values, entry(scales, group, column / dim, 1.0f)));
+  const float scale = entry(scales, group, column / dim, 1.0f);
+  Vector<uint8_t, kChunkElements> bytes;
+#pragma unroll
+  for (int i = 0; i < kChunkElements; ++i) {
+    bytes.element[i] = to_byte(args.page_dtype, values[i] / scale);
+  }
+  global_store(static_cast<uint8_t*>(pages) + offset, bytes);
 }
 
 void launch_append(const plan::Launch& shape, const AppendArguments& args, Stream stream) {

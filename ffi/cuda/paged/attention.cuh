@@ -2,18 +2,10 @@
 // way to find the keys, and a share of them for each split.
 #pragma once
 
-#include "cuda/attention/mainloop.cuh"
 #include "cuda/paged/page_copy.cuh"
 #include "cuda/paged/results.cuh"
 
 namespace voltur {
-
-// A position sees the keys up to itself in its chunk, if they are in its window or sink tokens.
-VOLTUR_DEVICE Mask paged_mask(const PagedArguments& args, int position) {
-  uint32_t index = std::max(position, 0);
-  const int chunk_start = std::max(position, 0) - divmod(index, args.chunk);
-  return {position - args.window + 1, position, true, chunk_start, args.sink_tokens};
-}
 
 template <bool kDecodes>
 constexpr plan::AttentionTable kPagedTable =
@@ -44,6 +36,10 @@ struct PagedBlock {
   // Bytes wait in registers anyway, so they need no second stage.
   static constexpr bool kHolds =
       kTiles.stages == 1 && sizeof(typename Config::Page) == 1 && kWarpRows == 16;
+  // Converting leaves too few reads in flight, so those warps bring the next step into L2.
+  static constexpr bool kWarmsL2 =
+      kRows == 16 && kSlice == kHeadDim &&
+      !std::is_same_v<typename Config::Page, TensorElement<typename Config::Page>>;
   static constexpr uint32_t kStageBytes = kTiles.stage_bytes(), kQueryOffset = kTiles.row_offset();
   static constexpr uint32_t kAmaxOffset = kTiles.shared_bytes();
 
@@ -61,12 +57,11 @@ struct PagedBlock {
   using Softmax = SoftmaxFor<Page, Output::kLaneRows>;
   static constexpr int kRuns = KeyCopy::kRuns;
 
-  // A warp's work. It is found again where that costs less than the registers to keep it.
-  struct Place {
-    int first_column, key_head, block_row, warp_row, split, sequence, group, rows;
+  struct Place : PagedRows {
+    int block_row;
 
-    VOLTUR_DEVICE explicit Place(const PagedArguments& args)
-        : rows(args.tokens * args.heads_per_key_head.value) {
+    VOLTUR_DEVICE explicit Place(const PagedArguments& args) {
+      rows = args.tokens * args.heads_per_key_head.value;
       uint32_t index = unhoisted(block_index());
       first_column =
           kSlice == kHeadDim ? 0 : divmod(index, (args.value_dim + kSlice - 1) / kSlice) * kSlice;
@@ -78,18 +73,6 @@ struct PagedBlock {
       sequence = divmod(index, args.batch_divmod);
       group = index;
     }
-
-    VOLTUR_DEVICE int token(const PagedArguments& args, uint32_t row) const {
-      divmod(row, args.heads_per_key_head);
-      return row;
-    }
-    VOLTUR_DEVICE int head(const PagedArguments& args, uint32_t row) const {
-      return key_head * args.heads_per_key_head.value + divmod(row, args.heads_per_key_head);
-    }
-    // Within the group.
-    VOLTUR_DEVICE int64_t query(const PagedArguments& args, int row) const {
-      return (int64_t{sequence} * args.tokens + token(args, row)) * args.heads + head(args, row);
-    }
   };
 
   // The steps of this split: first any that hold sink tokens, then those that the rows reach.
@@ -100,10 +83,11 @@ struct PagedBlock {
     VOLTUR_DEVICE Steps(const PagedArguments& args, const Place& place, const Sequence& sequence) {
       const int first_token = std::max(place.token(args, place.block_row), sequence.first_token);
       const int last_token = place.token(args, std::min(place.block_row + kRows, place.rows) - 1);
-      first_position = sequence.position(first_token);
+      first_position = Reach(args, sequence, first_token).least_position;
       const Mask mask = paged_mask(args, first_position);
-      end = first_token > last_token ? 0
-                                     : std::min(sequence.position(last_token) + 1, sequence.keys());
+      end = first_token > last_token
+                ? 0
+                : std::min(last_key(args, sequence.length, last_token) + 1, sequence.keys());
       const int first = std::min(mask.start(), end) / kStep;
       sinks = mask.chunk_start < args.sink_tokens
                   ? std::min((args.sink_tokens + kStep - 1) / kStep, first)
@@ -118,58 +102,11 @@ struct PagedBlock {
     VOLTUR_DEVICE int key(int step) const { return (step < sinks ? step : step + skipped) * kStep; }
   };
 
-  // Whether the queries are bfloat16 that meet float16 keys.
-  static VOLTUR_DEVICE bool converts(const PagedArguments& args) {
-    return kRescaled || (sizeof(Page) == 1 && args.dtype == Dtype::kBFloat16);
-  }
-
-  static VOLTUR_DEVICE Softmax start_softmax(const PagedArguments& args, float score_scale) {
-    if constexpr (kRescaled) {
-      return {};
-    } else {
-      // Bytes have no amaxes, so for a bfloat16 result the weights keep all the range they can.
-      return Softmax(score_scale, converts(args)               ? 11
-                                  : Format<Element>::kFitsFp16 ? kWeightLift
-                                                               : 0);
-    }
-  }
-
-  // Gives the factor from products to logits, but for the keys' scales. Converted rows each have
-  // their own, dealt to the lanes in order.
-  static VOLTUR_DEVICE float load_queries(const PagedArguments& args, const Place& place,
-                                          const Sequence& sequence, const QueryTile& tile) {
-    using Grid = ChunkGrid<QueryTile, kWarpSize>;
-    using Query = std::conditional_t<sizeof(Page) == 4, float, Half>;
-    const Query* query = reinterpret_cast<const Query*>(args.query.data) +
-                         place.group * args.query.group_stride + Grid::column();
-    const auto load = [&](int below) {
-      const int row = place.warp_row + Grid::row() + below;
-      const bool real = row < place.rows && place.token(args, row) >= sequence.first_token &&
-                        int(Grid::column()) < args.key_dim;
-      return real ? Eight<Query>::load(query + place.query(args, row) * args.key_dim)
-                  : Eight<Query>{};
-    };
-    const float scale = args.scale * entry(args.key_scales, place.group, place.key_head, 1.0f);
-    if constexpr (sizeof(Query) == 4) {
-      return scale * row_scale(load_rescaled_rows(tile, load));
-    } else {
-#pragma unroll 4
-      for (int below = 0; below < kWarpRows; below += Grid::kPassRows) {
-        shared_store(tile.at(Grid::row() + below, Grid::column()), load(below).chunk[0]);
-      }
-      sync_warp();
-      if (!converts(args)) return scale;
-      const float amax = rescale_rows(tile);
-      return scale * (kRescaled ? row_scale(amax) : amax / kFp16Amax);
-    }
-  }
-
   static VOLTUR_DEVICE void add_bias(const PagedArguments& args, TileScores& logits, int key) {
     const Place place(args);
 #pragma unroll
     for (int i = 0; i < TileScores::kLaneRows; ++i) {
-      const int row = std::min<int>(place.warp_row + TileScores::first_row() + TileScores::row(i),
-                                    place.rows - 1);
+      const int row = place.template own_row<TileScores>(i);
       const Head head{place.group, place.sequence, place.head(args, row)};
       const float* terms = head.at(args.bias, place.token(args, row));
 #pragma unroll
@@ -181,70 +118,21 @@ struct PagedBlock {
     }
   }
 
-  static VOLTUR_DEVICE void add_alibi(const PagedArguments& args, TileScores& logits, int length,
-                                      int key) {
-    const Place place(args);
-#pragma unroll
-    for (int i = 0; i < TileScores::kLaneRows; ++i) {
-      const int row = place.warp_row + TileScores::first_row() + TileScores::row(i);
-      const float slope = entry(args.slopes, place.group, place.head(args, row), 0.0f);
-      const float ahead =
-          key + int(TileScores::first_column()) - (length - args.tokens + place.token(args, row));
-#pragma unroll
-      for (int j = 0; j < TileScores::kLaneColumns; ++j) {
-        logits.at[i][j] = fmaf(slope, ahead + TileScores::column(j), logits.at[i][j]);
-      }
-    }
-  }
-
   static VOLTUR_DEVICE void hide(const PagedArguments& args, TileScores& logits, int length,
                                  int key, uint32_t present) {
+    if (args.tree.data != nullptr) {
+      return hide_each<Place>(args, logits, [&](int j) {
+        const int column = TileScores::first_column() + TileScores::column(j);
+        return present >> column & 1 ? key + column : -1;
+      });
+    }
     const Place place(args);
     apply_mask(logits, [&](int i) {
       const int token =
           place.token(args, place.warp_row + TileScores::first_row() + TileScores::row(i));
-      const Mask mask = paged_mask(args, length - args.tokens + token);
+      const Mask mask = paged_mask(args, last_key(args, length, token));
       return (mask.bits(key) & present) >> TileScores::first_column();
     });
-  }
-
-  static VOLTUR_DEVICE void finish(const PagedArguments& args, const Softmax& softmax,
-                                   const Output& output) {
-    const Place place(args);
-    const int first_token = Sequence(args, place.group, place.sequence).first_token;
-    const bool whole = args.splits.value == 1;
-    const int column = place.first_column + Output::first_column();
-    const float value_scale = entry(args.value_scales, place.group, place.key_head, 1.0f);
-#pragma unroll
-    for (int i = 0; i < Output::kLaneRows; ++i) {
-      const int row = place.warp_row + Output::first_row() + Output::row(i);
-      RowStatistics statistics = softmax.statistics(i);
-      if (row >= place.rows) continue;
-      const bool real = place.token(args, row) >= first_token;
-      if (!real) statistics = {kLowest, 0};
-      const float sink =
-          whole && real ? entry(args.results.sinks, place.group, place.head(args, row), -kInfinity)
-                        : -kInfinity;
-      const float factor = close_row(statistics, sink) * softmax.output_scale(i) * value_scale;
-      const int64_t query =
-          int64_t{place.group} * args.batch * args.tokens * args.heads + place.query(args, row);
-      const int64_t part = query * args.splits.value + place.split;
-      // A row_sum of -1 marks padding, which has no sink either.
-      if (column == 0)
-        whole
-            ? store_lse(args.results, query, statistics)
-            : global_store(args.statistics + part, real ? statistics : RowStatistics{kLowest, -1});
-      if (!whole && statistics.row_sum == 0) continue;
-#pragma unroll
-      for (int j = 0; j < Output::kLaneColumns; j += 2) {
-        if (column + Output::column(j) >= args.value_dim) continue;
-        const int64_t at = part * args.value_dim + column + Output::column(j);
-        const Vector<float, 2> pair{
-            {real ? output.at[i][j] * factor : 0, real ? output.at[i][j + 1] * factor : 0}};
-        whole ? store_pair(args.results, args.dtype, at, pair.element[0], pair.element[1])
-              : global_store(args.partial + at, pair);
-      }
-    }
   }
 
   static VOLTUR_DEVICE void run(const PagedArguments& args) {
@@ -300,33 +188,49 @@ struct PagedBlock {
       return present;
     };
 
+    // Half the lanes take the rows of the keys, and half those of the values.
+    const auto prefetch = [&](int step) {
+      const uint32_t lane = unhoisted(thread_index());
+      const int key = steps.key(step) + lane % kStep;
+      const int dim = lane < kStep ? args.key_dim : args.value_dim;
+      if (!sequence.is_page(pages[0]) || key >= steps.end || args.prefetch_stride == 0) return;
+      const Page* row =
+          (lane < kStep ? keys : values) + sequence.slot(pages[0], key) * (args.key_heads * dim);
+#pragma unroll 1
+      for (int i = 0; i < dim; i += args.prefetch_stride / sizeof(Page)) prefetch_line(row + i);
+    };
+
     const auto amax_table = [](uint32_t stage) {
       return kAmaxOffset + (stage == 0 ? 0 : plan::kAmaxBytes / 2);
     };
     const auto commit = [&](uint32_t stage) {
-      key_copy.commit(key_tile(stage), amax_table(stage));
-      value_copy.commit(value_tile(stage), amax_table(stage) + 2);
+      key_copy.commit(key_tile(stage), amax_table(stage), args.page_dtype);
+      value_copy.commit(value_tile(stage), amax_table(stage) + 2, args.page_dtype);
       sync_transfers();
     };
 
     look_up(steps.next);
     const QueryTile query_tile{kQueryOffset +
                                (place.warp_row - place.block_row) * QueryTile::kPitch};
-    const float scale = load_queries(args, place, sequence, query_tile);
+    const float scale = place.scale(args) * load_queries<Page>(args, place, sequence, query_tile,
+                                                               args.query, args.key_dim, 0);
     const Queries queries(query_tile);
     // Where logits are only a positive multiple of the products, the softmax applies it for
     // nothing.
     const bool has_bias = kTakesDense && args.bias.data != nullptr;
-    const bool plain = !converts(args) && args.soft_cap == 0 && args.slopes.data == nullptr &&
+    const bool plain = !converts<Page>(args) && args.soft_cap == 0 && args.slopes.data == nullptr &&
                        !has_bias && plan::keeps_order(scale);
-    Softmax softmax = start_softmax(args, plain ? scale : 1);
+    Softmax softmax = start_softmax<Page, Output::kLaneRows>(args, plain ? scale : 1);
     Output output{};
     // All the warp's rows see the whole steps that start between these keys.
-    const int last_position = sequence.position(place.token(args, place.warp_row + kWarpRows - 1));
-    const int covered_from = paged_mask(args, last_position).start();
-    const int covered_to = place.warp_row < place.rows
-                               ? sequence.position(place.token(args, place.warp_row)) + 1 - kStep
-                               : -plan::kMaxAxis;
+    const int last_token = place.token(args, place.warp_row + kWarpRows - 1);
+    const int covered_from = paged_mask(args, last_key(args, sequence.length, last_token)).start();
+    const int covered_to =
+        place.warp_row < place.rows
+            ? Reach(args, sequence, place.token(args, place.warp_row)).shared_keys - kStep
+            : -plan::kMaxAxis;
+    // Steps from this far past those hold nothing for the warp.
+    const int unseen_from = kStep + (args.is_causal ? kWarpRows : args.tokens);
 
     uint32_t stage = 0, coming = kPrefetch || kHolds ? fetch(steps.next, 0) : 0;
     bool steady = false;
@@ -334,12 +238,13 @@ struct PagedBlock {
     for (int step = steps.next; step < steps.last; ++step) {
       if (!kPrefetch) sync_block();
       if (!kPrefetch && !kHolds) coming = fetch(step, 0);
+      if constexpr (kWarmsL2) prefetch(step + 1);
       commit(stage);
       const uint32_t present = coming, own = stage;
       if (kPrefetch) stage = kStageBytes - stage;
       if (kPrefetch || kHolds) coming = fetch(step + 1, stage);
       const int key = steps.key(step);
-      if (key >= covered_to + kStep + kWarpRows || present == 0) continue;
+      if (key >= covered_to + unseen_from || present == 0) continue;
       const bool covered = present == bits_below(kStep) && key >= covered_from && key <= covered_to;
       const KeyAmaxes amaxes =
           kRescaled ? shared_load<KeyAmaxes>(amax_table(own) + lane_index() % kStep * 4)
@@ -355,12 +260,17 @@ struct PagedBlock {
               return column_scale(amaxes.of_column<TileScores>(j).key());
             });
           }
-          const Scales factors = apply_cap(
-              weights,
-              converts(args) ? Scales::template gathered<kWarpRows>(scale) : Scales::all(scale),
-              args.soft_cap);
+          const Scales factors =
+              apply_cap(weights,
+                        converts<Page>(args) ? Scales::template gathered<kWarpRows>(scale)
+                                             : Scales::all(scale),
+                        args.soft_cap);
           for_each_element<TileScores>([&](int i, int j) { weights.at[i][j] *= factors.at[i]; });
-          if (args.slopes.data != nullptr) add_alibi(args, weights, sequence.length, key);
+          if (args.slopes.data != nullptr) {
+            add_alibi<Place>(args, weights, sequence.length, [&](int j) -> int {
+              return key + TileScores::first_column() + TileScores::column(j);
+            });
+          }
           if (has_bias) add_bias(args, weights, key);
         }
         if (!steady) {
@@ -377,7 +287,7 @@ struct PagedBlock {
       mma_ab(output, to_operand<Element>(weights), value_tile(own));
     }
     finish_transfers();
-    finish(args, softmax, output);
+    store_rows<Place>(args, softmax, output);
   }
 };
 
@@ -392,8 +302,8 @@ void launch_paged(const plan::PagedPlan& plan, const PagedArguments& args, Strea
       return choose(PlannedPaged<kHeadDim, kDecodes, decltype(page)>{});
     };
     using Widest = std::conditional_t<kDecodes, float, BFloat>;
-    launch(dispatch_dtype<int8_t, Half, BFloat, Widest>(args.page_dtype, instance), plan.launch,
-           stream, args);
+    launch(dispatch_dtype<int8_t, Half, BFloat, Widest>(moved_as(args.page_dtype), instance),
+           plan.launch, stream, args);
     return true;
   };
   launch_first_row(plan.tiles, std::make_integer_sequence<int, kPagedTable<kDecodes>.size()>{},

@@ -54,8 +54,14 @@ paged_combine_kernel(const CombineArguments args) {
       sums[0] += pair.element[0];
       sums[1] += pair.element[1];
     }
-    store_pair(args.results, args.dtype, int64_t{block_index()} * dim + column, sums[0] * factor,
-               sums[1] * factor);
+    const int64_t index = int64_t{block_index()} * dim + column;
+    const float low = sums[0] * factor, high = sums[1] * factor;
+    if (is_byte(args.dtype)) {
+      global_store(static_cast<uint8_t*>(args.results.output) + index,
+                   Vector<uint8_t, 2>{to_byte(args.dtype, low), to_byte(args.dtype, high)});
+    } else {
+      store_pair(args.results, args.dtype, index, low, high);
+    }
   }
   if (thread_index() == 0) store_lse(args.results, block_index(), all);
 }

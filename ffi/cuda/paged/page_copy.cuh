@@ -1,8 +1,8 @@
 // Brings a step of keys or values from their pages to a tile, in two phases as a TileCopy does.
 #pragma once
 
-#include "bytes.cuh"
 #include "cuda/attention/float32.cuh"
+#include "cuda/common/byte_format.cuh"
 #include "cuda/paged/sequence.cuh"
 #include "cuda/scaling/amax.cuh"
 
@@ -35,39 +35,65 @@ class PageCopy {
           kRuns > 1 && (Grid::kPassRows > kPageMultiple ? own_row : first) >= kPageMultiple;
       const Page* source =
           head + (second ? slots[kRuns - 1] : slots[0]) * pitch + first % kPageMultiple * pitch;
-      const bool valid = rows >> first & 1;
-      if constexpr (kBytes || kRescaled) {
-        held_[pass] = valid ? global_load<Held>(source) : Held{};
-      } else {
-        transfers_[pass] = {};
-        transfers_[pass].fetch(offset, source, valid);
-      }
+      fetch_chunk(pass, offset, source, rows >> first & 1);
+    });
+  }
+
+  // The same by one warp, whose lane n holds the slot of row n, or a negative number for none.
+  VOLTUR_DEVICE void gather(const Tile& tile, const Page* head, int pitch, int columns, int slot) {
+    Grid::for_each(tile, [&](int pass, int first, uint32_t offset) {
+      const int own = shuffle(slot, first + Grid::row());
+      fetch_chunk(pass, offset, head + int64_t{own} * pitch + Grid::column(),
+                  own >= 0 && int(Grid::column()) < columns);
     });
   }
 
   // A rescaled row's amax goes to `amaxes` + 4 * its number, as half of a KeyAmaxes.
-  VOLTUR_DEVICE void commit(const Tile& tile, uint32_t amaxes) const {
-    Grid::for_each(tile, [&](int pass, int first, uint32_t offset) {
-      if constexpr (kBytes) {
-        Chunk fp16;
-#pragma unroll
-        for (int w = 0; w < 4; ++w) fp16.word[w] = fp16_of_bytes(held_[pass].word[w / 2], w % 2);
-        shared_store(offset, fp16);
-      } else if constexpr (kRescaled) {
-        const float amax = row_amax(held_[pass], Grid::kRowChunks);
-        shared_store(offset, rescaled(held_[pass], amax));
-        if (Grid::column() == 0) {
-          shared_store(amaxes + 4 * (Grid::row() + first),
-                       uint16_t(bit_cast<uint32_t>(amax) >> 16));
+  VOLTUR_DEVICE void commit(const Tile& tile, uint32_t amaxes, Dtype dtype) const {
+    if constexpr (kBytes) {
+      if (dtype == Dtype::kInt8) return commit_bytes<Dtype::kInt8>(tile);
+      return dtype == Dtype::kE4M3 ? commit_bytes<Dtype::kE4M3>(tile)
+                                   : commit_bytes<Dtype::kE5M2>(tile);
+    } else {
+      Grid::for_each(tile, [&](int pass, int first, uint32_t offset) {
+        if constexpr (kRescaled) {
+          const float amax = row_amax(held_[pass], Grid::kRowChunks);
+          shared_store(offset, rescaled(held_[pass], amax));
+          if (Grid::column() == 0) {
+            shared_store(amaxes + 4 * (Grid::row() + first),
+                         uint16_t(bit_cast<uint32_t>(amax) >> 16));
+          }
+        } else {
+          transfers_[pass].commit(offset);
         }
-      } else {
-        transfers_[pass].commit(offset);
-      }
-    });
+      });
+    }
   }
 
  private:
   static_assert(kRuns <= 2);
+
+  VOLTUR_DEVICE void fetch_chunk(int pass, uint32_t offset, const Page* source, bool valid) {
+    if constexpr (kBytes || kRescaled) {
+      held_[pass] = valid ? global_load<Held>(source) : Held{};
+    } else {
+      transfers_[pass] = {};
+      transfers_[pass].fetch(offset, source, valid);
+    }
+  }
+
+  template <Dtype kDtype>
+  VOLTUR_DEVICE void commit_bytes(const Tile& tile) const {
+    Grid::for_each(tile, [&](int pass, int, uint32_t offset) {
+      Chunk fp16;
+#pragma unroll
+      for (int w = 0; w < 4; ++w) {
+        fp16.word[w] = fp16_of_bytes<kDtype>(held_[pass].word[w / 2], w % 2);
+      }
+      shared_store(offset, fp16);
+    });
+  }
+
   ChunkTransfer transfers_[Grid::kPasses];
   Held held_[Grid::kPasses] = {};
 };
@@ -87,7 +113,7 @@ class PageCopy<Tile, kThreads, float> {
     rows_ = source_.columns > 0 ? rows >> Grid::row() : 0;
   }
 
-  VOLTUR_DEVICE void commit(const Tile& tile, uint32_t amaxes) const {
+  VOLTUR_DEVICE void commit(const Tile& tile, uint32_t amaxes, Dtype) const {
     constexpr int kBatch = std::min(Grid::kPasses, 4);
     static_assert(Tile::kRows == kPageMultiple && Tile::kRows % (kBatch * Grid::kPassRows) == 0);
 #pragma unroll 1

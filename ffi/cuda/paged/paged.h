@@ -9,10 +9,11 @@ namespace voltur {
 // The sequences, and where their slots are. Pages are [page, slot, key head, dim].
 struct Sequences {
   Grouped<const int*> table, lengths, query_lengths;
-  Grouped<const float*> key_scales, value_scales;  // of int8 pages, for each key head
+  Grouped<const float*> key_scales, value_scales;  // for each key head
   Dtype dtype, page_dtype;
   int batch, tokens, heads, key_heads, key_dim, value_dim, pages, table_pages;
   FastDivmod page_size;
+  bool has_own_slots = true;  // the new tokens are the sequence's last, and not from another
 };
 
 struct PagedResults {
@@ -28,8 +29,20 @@ struct PagedArguments : Sequences {
   // Only for a dense cache, in which each sequence has one page.
   Strided<const uint8_t> key_mask;  // by key head; false for a key that none of its rows sees
   Strided<const float> bias;        // by head and token
-  PagedResults results;             // if there is one split
-  float* partial;  // else [query, split, value_dim], unwritten where the row_sum is zero,
+  // A tree's [batch, token, token] says which new keys a token sees, whatever their positions.
+  // Those, [batch, token], come with it if anything depends on them.
+  Grouped<const uint8_t*> tree;
+  Grouped<const int*> positions;
+  bool is_causal;  // false for a tree too
+  // Only for the gathering kernel.
+  Strided<const int> selected;  // by key head and token
+  int selected_keys, selections;
+  FastDivmod selected_size;
+  Grouped<const Half*> rope_query;
+  int rope_dim;
+  int prefetch_stride;
+  PagedResults results;  // if there is one split, and they are not bytes
+  float* partial;        // else [query, split, value_dim], unwritten where the row_sum is zero,
   RowStatistics* statistics;  // and [query, split]
   float scale, soft_cap;
   int window, sink_tokens;
@@ -46,15 +59,18 @@ struct CombineArguments {
 struct AppendArguments : Sequences {
   Grouped<const Half*> parts[3];   // q, k and v
   int pitches[3];                  // from token to token
-  Grouped<const float*> cos, sin;  // [positions, rotated / 2]
+  Grouped<const float*> cos, sin;  // [angles, rotated / 2]
+  Grouped<const int*> positions;   // [batch, token], the rows of those; by default the slots
   Half* query;
   void *keys, *values;
-  int groups, positions, rotated;
+  int key_pitch, value_pitch;  // from slot to slot
+  int groups, angles, rotated;
   bool interleaved;
 };
 
 void launch_paged_decoding(const plan::PagedPlan&, const PagedArguments&, Stream);
 void launch_paged_prefill(const plan::PagedPlan&, const PagedArguments&, Stream);
+void launch_paged_gather(const plan::PagedPlan&, const PagedArguments&, Stream);
 void launch_combine(const plan::Launch&, const CombineArguments&, Stream);
 void launch_append(const plan::Launch&, const AppendArguments&, Stream);
 

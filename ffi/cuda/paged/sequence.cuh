@@ -26,7 +26,7 @@ struct Sequence {
     };
     length = within(entry(all.lengths, group, index, 0), plan::kMaxAxis);
     const int real = within(entry(all.query_lengths, group, index, all.tokens), all.tokens);
-    first_token = all.tokens - within(real, length);
+    first_token = all.tokens - (all.has_own_slots ? within(real, length) : real);
   }
 
   VOLTUR_DEVICE int position(int token) const { return length - all.tokens + token; }

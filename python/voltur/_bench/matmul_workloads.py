@@ -1,4 +1,4 @@
-"""The benchmark's general matmuls, and attention in float32."""
+"""The benchmark's general and quantised matmuls, and attention in float32."""
 
 import math
 import re
@@ -51,6 +51,18 @@ def matmul(equation: str, dtype: str, **sizes: int) -> Problem:
     error = error_of("dot_general", lambda y: _corner(y, range(y.ndim)), False, *corners, numbers)
     ours = partial(voltur.dot_general, dimension_numbers=numbers)
     return Problem(ours, args, peers, 2 * math.prod(sizes.values()), error)
+
+
+def quantized(rows: int, bits: int, group_size: int | None, dtype: str = "float16") -> Problem:
+    x, weights = normal(0, rows, 4096, dtype=dtype), normal(1, 4096, 14336, dtype="float16") / 64
+    w = voltur.quantize(weights, bits, group_size)
+    peers: dict[str, list[Call]] = {
+        "XLA": [(lambda x, w: x @ w.dequantize(dtype), (x, w))],
+        "float16": [(jax.numpy.matmul, (x.astype("float16"), weights))],
+    }
+    last = (part[:, -32:] for part in jax.tree.leaves(w))
+    error = error_of("quantized_matmul", lambda y: y[:, -32:], False, x, *last, bits, group_size)
+    return Problem(voltur.quantized_matmul, (x, w), peers, 2 * rows * weights.size, error)
 
 
 def float32_attention(batch: int, length: int, heads: int, dim: int, biased: bool) -> Problem:
@@ -126,6 +138,14 @@ WORKLOADS: dict[str, Callable[..., Problem]] = {
         for name, (equation, sizes) in table.items()
         for dtype in ("bfloat16", "float32")
     },
+    **{
+        f"quantised {rows}x4096x14336, {name}": partial(quantized, rows, *form)
+        for name, form in {"int8": (8, None), "int4 in groups of 128": (4, 128)}.items()
+        for rows in (1, 8)
+    },
+    "quantised 8x4096x14336, int4 in groups of 128, bfloat16": partial(
+        quantized, 8, 4, 128, "bfloat16"
+    ),
     "float32 attention 5x16x768x48": partial(float32_attention, 5, 768, 16, 48, True),
     "float32 attention 32x12x197x64, no bias": partial(float32_attention, 32, 197, 12, 64, False),
 }

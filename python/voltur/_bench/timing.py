@@ -38,9 +38,11 @@ def device_seconds(
     seconds = seconds_per_call(compiled, *args)
     if seconds > SHORT_SECONDS:
         return seconds
-    # Separate parameters, so that XLA cannot see that the calls are the same.
+    # Each call has its own copy of the arguments, so that it does not find them in L2.
     repeated = jax.jit(lambda sets: [function(*each) for each in sets], compiler_options=options)
-    return seconds_per_call(repeated, [args] * REPEATS) / REPEATS
+    return (
+        seconds_per_call(repeated, [jax.tree.map(jnp.copy, args) for _ in range(REPEATS)]) / REPEATS
+    )
 
 
 def cost(

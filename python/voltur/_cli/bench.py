@@ -15,7 +15,7 @@ from voltur._bench import timing
 from voltur._bench.matmul_workloads import SURVEY
 from voltur._bench.problem import COMPILER_OPTIONS, Call, Problem
 from voltur._bench.workloads import WORKLOADS
-from voltur._cli import demo
+from voltur._cli import demo, field_report
 from voltur._runtime import dispatch, terminal
 
 COPY_BYTES = 2**30
@@ -125,14 +125,20 @@ def main(words: Sequence[str], implementations: Sequence[str], json_path: str | 
         "ceilings": ceilings,
         "results": {},
     }
+    failures: dict[str, str] = {}
     for workload in terminal.progress(workloads):
         try:
-            problem = WORKLOADS[workload]()
+            timed = _worth_timing(workload, names)
+            report["results"][workload] = _measure(WORKLOADS[workload](), timed, ceilings)
         except ImportError as cause:
             print(f"\nSkipped {workload} ({cause}). Run:\n  {demo.INSTALL}", file=sys.stderr)
             continue
-        report["results"][workload] = _measure(problem, _worth_timing(workload, names), ceilings)
+        except jax.errors.JaxRuntimeError as error:  # most likely the card's memory
+            failures[workload] = str(error).partition("\n")[0]
+            continue
         if json_path not in (None, "-"):  # each time, so that a run cut short loses nothing
             Path(json_path).write_text(json.dumps(report, indent=1) + "\n")
     print(json.dumps(report, indent=1) if json_path == "-" else render(report))
-    return 0
+    summary = field_report.render(report, failures)
+    print(f"\n{summary}", file=sys.stderr if json_path == "-" else sys.stdout)
+    return int(bool(failures))

@@ -11,12 +11,28 @@ import numpy as np
 import voltur
 from voltur._ops.alphafold import fused, modules, outer_product
 from voltur._ops.matmul import dot_general
+from voltur._ops.paged.cache import BYTE_DTYPES
 from voltur._testing import oracle
 from voltur._testing.tape import PyTree
 
 
+def _quantized_matmul(
+    x: jax.Array,
+    packed: jax.Array,
+    scales: jax.Array,
+    zero_points: jax.Array,
+    bits: int,
+    group_size: int | None,
+    implementation: str | None = None,
+) -> jax.Array:
+    w = voltur.QuantizedWeights(packed, scales, zero_points, x.shape[-1], bits, group_size)
+    return voltur.quantized_matmul(x, w, implementation=implementation)
+
+
 def function_of(op: str) -> Callable[..., PyTree]:
-    """A public op, or a piece of one."""
+    """A public op, or a piece of one. Each array is an argument of its own."""
+    if op == "quantized_matmul":
+        return _quantized_matmul
     for home in (voltur, voltur.mhc, fused, outer_product, modules, dot_general):
         if hasattr(home, op):
             function: Callable[..., PyTree] = getattr(home, op)
@@ -100,8 +116,9 @@ def shares_of_tolerance(
     A float32 parameter's gradient is held to the tolerance of the first result.
     """
     outputs = jax.tree.leaves(actual[0])
-    limit = tolerances[outputs[0].dtype.name]
-    tolerances = tolerances | {"int8": limit}  # a rare tie may round the other way
+    # In bytes, a rare tie may round the other way.
+    limit = tolerances.get(outputs[0].dtype.name, tolerances["float16"])
+    tolerances = tolerances | dict.fromkeys(BYTE_DTYPES, limit)
     pairs = enumerate(zip(outputs, jax.tree.leaves(result), strict=True))
     shares = {
         f"result {i}": oracle.error(y, expected) / tolerances[y.dtype.name]

@@ -166,23 +166,40 @@ class Draw:
         args = (*self._projection(tokens, n, width, n), 1 + 0.2 * self.floats(1), self.floats(n))
         return Sample("head", args, {"norm_weight": 1 + 0.2 * self.floats(n * width)})
 
+    def _pool(self, shape: tuple[int, ...], stored: str | None) -> HostArray:
+        if stored == "int8":
+            return self.rng.integers(-128, 128, shape, np.int8)
+        return (
+            (64 * self.floats(*shape)).astype(jnp.dtype(stored)) if stored else self.normal(*shape)
+        )
+
+    def tree(self, batch: int, tokens: int) -> HostArray:
+        """Each token's row holds itself and its ancestors. The first is the root."""
+        mask = np.tile(np.eye(tokens, dtype=bool), (batch, 1, 1))
+        for b, t in np.ndindex(batch, tokens):
+            mask[b, t] |= mask[b, self.rng.integers(max(t, 1))]
+        return mask
+
+    def selection(self, *shape: int, blocks: int) -> HostArray:
+        """Distinct blocks in any order, and some -1."""
+        order = self.rng.random((*shape[:-1], max(blocks, shape[-1]))).argsort()
+        return np.where(self.mask(*shape), order[..., : shape[-1]], -1).astype(np.int32)
+
     def cache(
         self,
         lengths: Sequence[int],
         key_heads: int,
         dims: tuple[int, int],
         page_size: int,
-        int8: bool,
+        stored: str | None,
     ) -> tuple[tuple[HostArray, ...], dict[str, HostArray]]:
         """Shuffled pages, their table and the lengths; and any scales."""
         most = -(-max(lengths) // page_size) + 1
         table = self.rng.permutation(len(lengths) * most).reshape(-1, most).astype(np.int32)
         shapes = [(table.size, page_size, key_heads, dim) for dim in dims]
-        pools = [
-            self.rng.integers(-128, 128, s, np.int8) if int8 else self.normal(*s) for s in shapes
-        ]
+        pools = [self._pool(shape, stored) for shape in shapes]
         scales = self.rng.uniform(0.01, 0.02, (2, key_heads)).astype(np.float32)
-        named = {"k_scale": scales[0], "v_scale": scales[1]} if int8 else {}
+        named = {"k_scale": scales[0], "v_scale": scales[1]} if stored else {}
         return (*pools, table, np.array(lengths, np.int32)), named
 
     def paged_attention(
@@ -192,10 +209,10 @@ class Draw:
         heads: tuple[int, int] = (4, 2),
         dims: tuple[int, int] = (64, 64),
         page_size: int = 16,
-        int8: bool = False,
+        stored: str | None = None,
         **options: object,
     ) -> Sample:
-        cache, scales = self.cache(lengths, heads[1], dims, page_size, int8)
+        cache, scales = self.cache(lengths, heads[1], dims, page_size, stored)
         query = self.normal(len(lengths), tokens, heads[0], dims[0])
         return Sample("paged_attention", (query, *cache), options | scales)
 
@@ -205,13 +222,58 @@ class Draw:
         tokens: int,
         dims: tuple[int, int] = (32, 32),
         rotated: int = 0,
-        int8: bool = False,
+        stored: str | None = None,
         **options: object,
     ) -> Sample:
         """From one fused array, for 4 heads on 2."""
-        cache, scales = self.cache(lengths, 2, dims, 16, int8)
+        cache, scales = self.cache(lengths, 2, dims, 16, stored)
         if rotated:
             angles = 3 * self.floats(max(lengths), rotated // 2)
             options |= {"cos": np.cos(angles), "sin": np.sin(angles)}
         qkv = self.normal(len(lengths), tokens, 6 * dims[0] + 2 * dims[1])
         return Sample("append_kv", (qkv, *cache), options | scales)
+
+    def _latent_cache(
+        self, lengths: Sequence[int], width: int, page_size: int, stored: str | None
+    ) -> tuple[tuple[HostArray, ...], dict[str, HostArray]]:
+        (pages, _, *rest), scales = self.cache(lengths, 1, (width, 0), page_size, stored)
+        return (pages[:, :, 0], *rest), {"kv_scale": scales["k_scale"][0]} if stored else {}
+
+    def latent_attention(
+        self,
+        lengths: Sequence[int],
+        tokens: int,
+        heads: int = 5,
+        dims: tuple[int, int] = (512, 64),
+        page_size: int = 16,
+        stored: str | None = None,
+        **options: object,
+    ) -> Sample:
+        cache, scale = self._latent_cache(lengths, sum(dims), page_size, stored)
+        queries = (self.normal(len(lengths), tokens, heads, dim) for dim in dims)
+        options = {"scale": sum(dims) ** -0.5} | options | scale
+        return Sample("latent_attention", (*queries, *cache), options)
+
+    def append_latent(
+        self,
+        lengths: Sequence[int],
+        tokens: int,
+        dims: tuple[int, int] = (72, 16),
+        stored: str | None = None,
+        **options: object,
+    ) -> Sample:
+        cache, scale = self._latent_cache(lengths, sum(dims), 16, stored)
+        angles = 3 * self.floats(max(lengths), dims[1] // 2)
+        options |= {"cos": np.cos(angles), "sin": np.sin(angles)} | scale
+        new = (self.normal(len(lengths), tokens, dim) for dim in dims)
+        return Sample("append_latent", (*new, *cache), options)
+
+    def quantized_matmul(
+        self, rows: int, depth: int, columns: int, bits: int = 4, group_size: int | None = 32
+    ) -> Sample:
+        groups = -(-depth // (group_size or depth)), columns
+        packed = self.rng.integers(-(2**31), 2**31, (-(-depth * bits // 32), columns), np.int32)
+        scales = (self.rng.uniform(1, 4, groups) / 2**bits / depth**0.5).astype(np.float32)
+        zero_points = self.rng.integers(0, 2**bits, groups, np.uint8)
+        args = self.normal(rows, depth), packed, scales, zero_points, bits, group_size
+        return Sample("quantized_matmul", args)

@@ -264,6 +264,28 @@ def _dot_general(
     return np.einsum(a, left, b, right, result, optimize=True), pull_back
 
 
+def _quantized_matmul(
+    x: HostArray,
+    packed: HostArray,
+    scales: HostArray,
+    zero_points: HostArray,
+    bits: int,
+    group_size: int | None,
+) -> tuple[PyTree, Pullback]:
+    k, x = np.arange(x.shape[-1]), wide(x)
+    words, groups = np.asarray(packed, np.int64)[k * bits // 32], k // (group_size or len(k))
+    steps = (words >> (k * bits % 32)[:, None]) % 2**bits - wide(zero_points)[groups]
+    weights = steps * wide(scales)[groups]
+
+    def pull_back(cotangent: PyTree) -> dict[str, PyTree]:
+        by_weights = x.reshape(-1, len(k)).T @ wide(cotangent).reshape(-1, scales.shape[1])
+        by_scales = np.zeros(scales.shape)
+        np.add.at(by_scales, groups, by_weights * steps)
+        return {"x": wide(cotangent) @ weights.T, "scales": by_scales}
+
+    return x @ weights, pull_back
+
+
 def _for_inference(formula: Callable[..., PyTree]) -> Callable[..., tuple[PyTree, Pullback]]:
     return lambda *args, **options: (formula(*args, **options), lambda cotangent: {})
 
@@ -272,11 +294,14 @@ def _for_inference(formula: Callable[..., PyTree]) -> Callable[..., tuple[PyTree
 INFERENCE_OPS: dict[str, Callable[..., PyTree]] = {
     "paged_attention": oracle_paged.paged_attention,
     "append_kv": oracle_paged.append_kv,
+    "latent_attention": oracle_paged.latent_attention,
+    "append_latent": oracle_paged.append_latent,
 }
 _OPS: dict[str, Callable[..., tuple[PyTree, Pullback]]] = {
     "dot_product_attention": _attention,
     "dot_general": _dot_general,
     "dot_general_by_route": _dot_general,
+    "quantized_matmul": _quantized_matmul,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "gated_dual_proj": _gated_dual_proj,

@@ -115,16 +115,41 @@ def samples() -> dict[str, Sample]:
             f"outer product mean, {dtype}": draw.outer_product_mean(3, 13, 64, 8),
             f"morpho attention, {dtype}": draw.morpho_attention(139, 144, 2, 20, causal=True),
             f"append_kv, {dtype}": draw.append_kv([40, 3], 5, rotated=32),
-            f"append_kv, {dtype} to int8": draw.append_kv([40, 3], 5, rotated=12, int8=True),
+            f"append_kv, {dtype} to int8": draw.append_kv([40, 3], 5, rotated=12, stored="int8"),
             f"paged decoding, {dtype}": draw.paged_attention([400, 19], 1, dims=(128, 128)),
             f"paged prefill, {dtype}": draw.paged_attention(
                 [99, 30], 37, dims=(128, 128), window=40
             ),
-            f"paged decoding, {dtype} on int8": draw.paged_attention([99, 19], 2, int8=True),
+            f"paged decoding, {dtype} on int8": draw.paged_attention([99, 19], 2, stored="int8"),
             f"paged prefill, {dtype} on int8": draw.paged_attention(
-                [40], 37, dims=(192, 136), int8=True
+                [40], 37, dims=(192, 136), stored="int8"
             ),
         }
+    for dtype, stored in [
+        ("float16", None),
+        ("bfloat16", None),
+        ("float16", "float8_e4m3fn"),
+        ("bfloat16", "float8_e5m2"),
+    ]:
+        draw, kind = Draw(dtype), f"{dtype} on {stored}" if stored else dtype
+        tree, pages = draw.tree(1, 19), draw.selection(2, 2, 2, 11, blocks=19)
+        found |= {
+            f"paged tree, {kind}": draw.paged_attention([70], 19, stored=stored, tree_mask=tree),
+            f"sparse pages, {kind}": draw.paged_attention(
+                [300, 19], 2, dims=(128, 128), stored=stored, selected=pages
+            ),
+            f"append_latent, {kind}": draw.append_latent([40, 3], 5, stored=stored),
+            f"latent attention, {kind}": draw.latent_attention([300, 19], 1, stored=stored),
+        }
+    for dtype, rows, bits, group_size in [
+        ("float16", 1, 4, 128),
+        ("bfloat16", 13, 4, 32),
+        ("float16", 13, 8, None),
+        ("bfloat16", 5, 8, 32),
+    ]:
+        found[f"quantised matmul, {dtype}, int{bits}"] = Draw(dtype).quantized_matmul(
+            rows, 600, 76, bits, group_size
+        )
     for dtype, sizes in {
         "float16": (37, 8, 37),
         "bfloat16": (139, 4, 1024),

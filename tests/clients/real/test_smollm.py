@@ -6,10 +6,13 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from voltur._testing import oracle
 
 QUESTIONS = ["What is the capital of France?", "Name a colour."]
 STEPS = 7
+EXAMPLE = runpy.run_path(Path(__file__).parents[3] / "examples/generate.py")
+Decoder = EXAMPLE["Decoder"]
 
 
 def plain_logits(decoder, tokens):
@@ -42,17 +45,42 @@ def plain_logits(decoder, tokens):
     return norm(x, weights["norm"]) @ weights["embedding"].T
 
 
-def test_greedy_tokens_match_plain_xla(monkeypatch):
-    targets, ffi_call = set(), jax.ffi.ffi_call
-    monkeypatch.setattr(
-        jax.ffi, "ffi_call", lambda name, *a, **k: targets.add(name) or ffi_call(name, *a, **k)
-    )
-    decoder = runpy.run_path(Path(__file__).parents[3] / "examples/generate.py")["Decoder"]()
+@pytest.fixture
+def handlers(monkeypatch):
+    """Those that the test traces."""
+    names, ffi_call = set(), jax.ffi.ffi_call
+
+    def spy(target, *args, **options):
+        names.add(target.removeprefix("voltur_sm75_host_").rpartition("_v")[0])
+        return ffi_call(target, *args, **options)
+
+    jax.clear_caches()
+    monkeypatch.setattr(jax.ffi, "ffi_call", spy)
+    return names
+
+
+def test_speculating_gives_the_tokens_of_plain_decoding_in_fewer_steps(handlers):
+    decoder, question = Decoder("int8", "fp8"), "Say this again: the red fox ran to the old mill."
+    plain = [int(x.argmax()) for x in decoder.logits([question], 12, "sm75-host")]
+    steps = list(decoder.speculate(question, 12, "sm75-host"))
+    assert handlers == {"norm", "quantized_matmul", "append_kv", "paged_attention"}
+    assert np.concatenate(steps).tolist() == plain
+    assert len(steps) < 10
+
+
+def test_each_format_costs_little_perplexity(handlers):
+    text = " ".join(EXAMPLE["topics"]["execmodel"].split())
+    exact = Decoder().perplexity(text, 48, "xla")
+    for formats, most in {("int8",): 1.05, ("int4",): 1.5, ("float16", "fp8"): 1.1}.items():
+        assert exact / most < Decoder(*formats).perplexity(text, 48, "sm75-host") < exact * most
+    assert {"quantized_matmul", "append_kv", "paged_attention"} < handlers
+
+
+def test_greedy_tokens_match_plain_xla(handlers):
+    decoder = Decoder()
     steps = list(decoder.logits(QUESTIONS, STEPS, "sm75-host"))
-    handlers = {name.removeprefix("voltur_sm75_host_").rpartition("_v")[0] for name in targets}
     assert handlers == {"norm", "gated_dual_proj", "append_kv", "paged_attention"}
-    print(decoder.text(steps))
-    assert "Paris" in decoder.text(steps)[0]
+    assert "Paris" in decoder.decode(np.stack(steps, 1)[0].argmax(-1))
     for question, ours in zip(QUESTIONS, np.stack(steps, 1), strict=True):
         tokens = decoder.encode(question) + list(ours.argmax(-1)[:-1])
         expected = plain_logits(decoder, tokens)[-STEPS:]

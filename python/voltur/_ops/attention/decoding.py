@@ -13,6 +13,7 @@ from voltur import _plan
 from voltur._ops.attention import reference
 from voltur._ops.attention.operands import Operands, Settings
 from voltur._ops.paged.attention import PagedAttention, PagedOperands
+from voltur._ops.paged.visibility import Visibility
 from voltur._runtime.batching import Maybe, present
 from voltur._runtime.loader import Library
 
@@ -75,10 +76,8 @@ def forward(op: Settings, library: Library, x: Operands) -> tuple[jax.Array, ...
         None,
         query,
         None if x.sinks is None else x.sinks.reshape(heads).astype(jnp.float32),
-        None,
     )
-    reach = _plan.MAX_AXIS
-    paged = PagedAttention(op.scale, op.soft_cap, reach, 0, reach, op.statistics)
+    paged = PagedAttention(op.scale, op.soft_cap, Visibility(), op.statistics, query.dtype)
     output, lse = paged.launch(library, operands, dense=(flags, bias))
 
     def by_head(y: jax.Array) -> jax.Array:

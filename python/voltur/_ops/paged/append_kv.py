@@ -12,6 +12,7 @@ from voltur import _plan
 from voltur._ops.common import checks
 from voltur._ops.common.shapes import Shapes
 from voltur._ops.paged.cache import Cache, cache_axes, checked_cache, checked_pages
+from voltur._ops.paged.rotation import Rotation, checked_rotation
 from voltur._runtime import call
 from voltur._runtime.batching import Arrays, Maybe, present
 from voltur._runtime.ffi import call_handler
@@ -28,7 +29,7 @@ def _split(qkv: jax.Array, k_pages: jax.Array, v_pages: jax.Array) -> tuple[jax.
 
 class AppendOperands(NamedTuple):
     k_pages: jax.Array
-    v_pages: jax.Array
+    v_pages: Maybe
     table: jax.Array
     lengths: jax.Array
     query_lengths: Maybe
@@ -39,6 +40,7 @@ class AppendOperands(NamedTuple):
     v: Maybe
     cos: Maybe
     sin: Maybe
+    positions: Maybe
 
 
 @dataclass(frozen=True)
@@ -51,44 +53,23 @@ class AppendKv:
         if k is not None:
             return jax.ShapeDtypeStruct(q.shape, q.dtype)
         key_heads, dim = cache.k_pages.shape[2:]
-        heads = (q.shape[2] - key_heads * (dim + cache.v_pages.shape[3])) // dim
+        heads = (q.shape[2] - key_heads * (dim + present(cache.v_pages).shape[3])) // dim
         return jax.ShapeDtypeStruct((*q.shape[:2], heads, dim), q.dtype)
 
-    def _rotated(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-        count, axis = 2 * cos.shape[-1], -1 if self.interleaved else -2
-        pairs = x[..., :count].reshape(
-            *x.shape[:-1], *((count // 2, 2) if self.interleaved else (2, count // 2))
-        )
-        a, b = jnp.moveaxis(pairs, axis, 0)
-        turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis)
-        return jnp.concatenate([jax.lax.collapse(turned, 3), x[..., count:]], -1)
-
     def reference(self, operands: AppendOperands) -> tuple[jax.Array, jax.Array, jax.Array]:
-        cache, cos, sin = Cache.of(operands), operands.cos, operands.sin
-        like, (pages, page_size) = self._query(operands), cache.k_pages.shape[:2]
+        cache, rotation = Cache.of(operands), Rotation(*operands[-3:])
+        k_pages, v_pages = cache.k_pages, present(cache.v_pages)
         parts: Arrays = (operands.q, operands.k, operands.v)
         if operands.k is None:
-            parts = _split(operands.q, cache.k_pages, cache.v_pages)
+            parts = _split(operands.q, k_pages, v_pages)
         q, k, v = (checks.wide(present(x)) for x in parts)
-        positions, real = cache.positions(q.shape[1])
-        if cos is not None and sin is not None:
-            real &= positions < len(cos)
-            angles = [x.at[positions].get(mode="clip")[:, :, None] for x in (cos, sin)]
-            q, k = (self._rotated(x, *angles) for x in (q, k))
-        entries = jnp.take_along_axis(
-            cache.table, positions // page_size, 1, mode="fill", fill_value=-1
-        )
-        entries = jnp.where(real & cache.is_page(entries), entries, pages)
-
-        def written(pool: jax.Array, x: jax.Array, scale: Maybe) -> jax.Array:
-            if scale is not None:
-                x = jnp.clip(jnp.nan_to_num(jnp.round(x / scale[:, None])), -127, 127)
-            return pool.at[entries, positions % page_size].set(x.astype(pool.dtype), mode="drop")
-
+        slots, real = cache.slots(q.shape[1])
+        real &= rotation.covers(slots)
+        q, k = (rotation.applied(x, slots, self.interleaved) for x in (q, k))
         return (
-            jnp.where(real[..., None, None], q, 0).astype(like.dtype),
-            written(cache.k_pages, k, cache.k_scale),
-            written(cache.v_pages, v, cache.v_scale),
+            jnp.where(real[..., None, None], q, 0).astype(operands.q.dtype),
+            cache.written(k_pages, k, cache.k_scale, real),
+            cache.written(v_pages, v, cache.v_scale, real),
         )
 
     def axes(self, operands: AppendOperands) -> OpAxes:
@@ -106,11 +87,12 @@ class AppendKv:
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         cache = Cache.of(operands)
         parts = jax.tree.map(lambda x: jax.lax.collapse(x, 2), (operands.q, operands.k, operands.v))
+        results = self._query(operands), cache.k_pages, present(cache.v_pages)
         query, k_pages, v_pages = call_handler(
             library,
             "append_kv",
-            (*cache, *parts, operands.cos, operands.sin),
-            [(x.shape, x.dtype) for x in (self._query(operands), cache.k_pages, cache.v_pages)],
+            (*cache, *parts, *operands[-3:]),
+            [(x.shape, x.dtype) for x in results],
             {0: 1, 1: 2},
             interleaved=self.interleaved,
         )
@@ -128,13 +110,15 @@ def append_kv(
     cos: ArrayLike | None = None,
     sin: ArrayLike | None = None,
     interleaved: bool = False,
+    positions: ArrayLike | None = None,
+    mrope_sections: Sequence[int] | None = None,
     k_scale: ArrayLike | None = None,
     v_scale: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Rotates the new tokens' queries and keys, and writes their keys and values to the pages.
 
-    Donate the pages to the enclosing `jit`, and they are updated in place. Token t is at position
+    Donate the pages to the enclosing `jit`, and they are updated in place. Token t has the slot
     length - tokens + t. It is not written if its table entry is no page, or if it lies past the
     table. There are no derivatives.
 
@@ -147,8 +131,12 @@ def append_kv(
             at a position that `cos` lacks, are not written and give queries of zeros.
         cos, sin: [positions, n], to rotate the first 2 n numbers of each head.
         interleaved: Neighbours form the pairs, in place of numbers n apart.
-        k_scale, v_scale: For int8 pages, a number or [key_heads]. They store round(x / scale),
-            within +-127.
+        positions: Integers [batch, tokens]: each token's row of `cos` and `sin`, by default its
+            slot. With `mrope_sections`, [3, batch, tokens].
+        mrope_sections: Three counts that add up to n, for multimodal RoPE. The first so many
+            frequencies take the first position, the next the second, and the last the third.
+        k_scale, v_scale: For int8 and FP8 pages, a number or [key_heads]. They store x / scale,
+            rounded to nearest even and saturated; int8 within +-127.
         implementation: None, "xla", "sm70", "sm75", "sm80", or one of those three with "-host".
 
     Returns:
@@ -178,13 +166,6 @@ def append_kv(
             parts = _split(present(parts[0]), *pages)
     q, k, v = present(parts[0]), parts[1], parts[2]
     cache = checked_cache(s, q.dtype, pages, page_table, lengths, query_lengths, k_scale, v_scale)
-    angles: tuple[Maybe, Maybe] = (None, None)
-    if cos is not None or sin is not None:
-        cos, sin = s.wide("cos", cos, "positions n"), s.wide("sin", sin, "positions n")
-        if 2 * sizes["n"] > sizes["dim"] or cos.size == 0:
-            raise ValueError(
-                f"cos has shape {cos.shape}; expected rows of 1 to {sizes['dim'] // 2}"
-            )
-        angles = cos, sin
-    operands = AppendOperands(*cache, q, k, v, *angles)
+    rotation = checked_rotation(s, sizes["dim"], cos, sin, positions, mrope_sections)
+    operands = AppendOperands(*cache, q, k, v, *rotation)
     return call.run_without_derivatives(AppendKv(bool(interleaved)), implementation, operands)

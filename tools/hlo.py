@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+from jax.stages import Compiled
+
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) .*\{\n((?: .*\n)+)\}", re.MULTILINE)
 _LINE = re.compile(r"^ +(?:ROOT )?%(\S+) = (.+?) ([a-z][\w-]*)\((.*?)\)(,.*)?$", re.MULTILINE)
 
@@ -14,32 +16,38 @@ class Instruction(NamedTuple):
     attributes: str
 
     @property
-    def target(self):
+    def target(self) -> str:
         found = re.search(r'custom_call_target="([^"]*)"', self.attributes)
         return found[1] if found else ""
 
+    def callee(self, role: str = "calls") -> str:
+        return str(re.findall(rf"\b{role}=%([^\s,]+)", self.attributes)[0])
 
-def computations(compiled):
-    """By name, each with its instructions by name."""
+
+Computation = dict[str, Instruction]
+
+
+def computations(compiled: Compiled) -> dict[str, Computation]:
+    """By name, each with its instructions by name. The entry comes last."""
     return {
         computation: {
             name: Instruction(kind, opcode, re.findall(r"%([^\s,]+)", operands), attributes)
             for name, kind, opcode, operands, attributes in _LINE.findall(text)
         }
-        for computation, text in _COMPUTATION.findall(compiled.as_text())
+        for computation, text in _COMPUTATION.findall(compiled.as_text() or "")
     }
 
 
-def _handlers(computation):
+def _handlers(computation: Computation) -> set[str]:
     return {x.target for x in computation.values() if x.target.startswith("voltur_")}
 
 
-def handlers(compiled):
+def handlers(compiled: Compiled) -> set[str]:
     """The targets of the calls to voltur."""
     return set().union(*map(_handlers, computations(compiled).values()))
 
 
-def matmuls(compiled):
+def matmuls(compiled: Compiled) -> list[tuple[str, ...]]:
     """For each cuBLAS call and each dot: which of the two it is, and its two operands' types."""
     return [
         ("dot" if x.opcode == "dot" else "cuBLAS", *(body[name].kind for name in x.operands[:2]))
@@ -49,11 +57,11 @@ def matmuls(compiled):
     ]
 
 
-def fused_with_handlers(compiled):
+def fused_with_handlers(compiled: Compiled) -> set[str]:
     """The opcodes in the fusions that hold a call to voltur."""
     bodies = computations(compiled)
     fusions = [x for body in bodies.values() for x in body.values() if x.opcode == "fusion"]
-    called = {re.search(r"calls=%([^\s,]+)", x.attributes)[1] for x in fusions}
+    called = {x.callee() for x in fusions}
     return {
         x.opcode
         for name, body in bodies.items()

@@ -1,0 +1,3 @@
+#pragma once
+
+#include "cuda/arch/mma_thin.cuh"

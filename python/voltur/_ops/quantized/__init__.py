@@ -1,0 +1,1 @@
+"""int4 and int8 weights."""
