@@ -1,6 +1,5 @@
 // The handlers of paged attention. paged_cache.h has their first operands.
 #include <array>
-#include <cstdlib>
 
 #include "paged_cache.h"
 
@@ -109,7 +108,6 @@ void paged_attention(const Call& call) {
   args.window = call.integer("window", 1, plan::kMaxAxis);
   args.sink_tokens = call.integer("sink_tokens", 0, plan::kMaxAxis);
   args.chunk = FastDivmod(call.integer("chunk_size", 1, plan::kMaxAxis));
-  args.prefetch_stride = getenv("PF") ? atoi(getenv("PF")) : 128;
   select_keys(cache, args);
   require(is_causal || !tree.present(), "a tree needs causal attention");
   if (problem.gathers()) {

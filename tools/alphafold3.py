@@ -92,7 +92,7 @@ TIMED = {"Pairformer block": pairformer_block, "diffusion step": diffusion, "net
 COMPARED = {"trunk": trunk, "denoising step": functools.partial(diffusion, is_sampler=False)}
 
 
-def _as_on_old_cards() -> contextlib.ExitStack:
+def as_on_old_cards() -> contextlib.ExitStack:
     """Every matmul in float32, off the tensor cores, and none of tokamax's kernels."""
     stock = internals.rule_of(internals.lowering(matmuls.DOT, "cuda").value, matmuls.DOT)
 
@@ -143,7 +143,7 @@ def compiled(workload: Any, tokens: int, way: str) -> tuple[Any, tuple[Any, ...]
     with contextlib.ExitStack() as stack:
         if way != STOCK:
             is_theirs = way in (LEGACY, EXACT)
-            stack.enter_context(_as_on_old_cards() if is_theirs else voltur.alphafold3.install(way))
+            stack.enter_context(as_on_old_cards() if is_theirs else voltur.alphafold3.install(way))
         # AlphaFold3's own manual turns XLA's Triton matmuls off too.
         jitted = jax.jit(function, compiler_options=COMPILER_OPTIONS[LEGACY])
         return jitted.lower(*args).compile(), args

@@ -1,6 +1,7 @@
 """Estimates whole programs' times on a V100 and a T4, from what XLA compiles for those cards.
 
-usage: python -m tools.card_compile -m tools.estimates [WORD...]. "Pairformer" needs AlphaFold3.
+usage: python -m tools.card_compile -m tools.estimates CARD [WORD...]
+The Pairformer block needs AlphaFold3.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import math
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -22,12 +23,13 @@ from voltur._ops.matmul.routes import LAUNCH_SECONDS
 from voltur._runtime import dispatch, terminal
 from voltur._testing.transformer import Transformer
 
-from tools import cards, hlo
+from tools import cards, fits, hlo
 from tools.card_compile import compile_for, pretending
 from tools.cards import Card
 
 Program = tuple[Callable[..., Any], tuple[Any, ...]]
 _DTYPES = {"pred": "bool", "f": "float", "bf": "bfloat", "s": "int", "u": "uint"}
+PARTS = ("ours", "matmuls", "other")
 # These launch nothing.
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
 _SLICES = {"slice", "dynamic-slice"}
@@ -62,30 +64,16 @@ def _fusion_bytes(body: hlo.Computation) -> int:
     return total + max(_bytes(list(body.values())[-1].kind) - saved, 0)
 
 
-def _launched(
-    bodies: dict[str, hlo.Computation], name: str, times: int = 1
-) -> Iterator[tuple[hlo.Instruction, hlo.Computation, int]]:
-    """Each instruction that launches a kernel, its computation, and how often it runs."""
-    for x in bodies[name].values():
-        if x.opcode == "while":
-            (trips,) = re.findall(r'"known_trip_count":\{"n":"(\d+)"', x.attributes)
-            yield from _launched(bodies, x.callee("body"), times * int(trips))
-        elif x.opcode == "call":
-            yield from _launched(bodies, x.callee("to_apply"), times)
-        elif x.opcode == "fusion" and any(y.target for y in bodies[x.callee()].values()):
-            inner = _launched(bodies, x.callee(), times)  # a call that takes slices in place
-            yield from (each for each in inner if each[0].target)
-        elif x.opcode == "conditional":
-            raise ValueError("a branch's time depends on the data")
-        elif x.opcode not in _FREE:
-            yield x, bodies[name], times
+def _number(text: str) -> np.float64:
+    """MLIR prints some as their bits."""
+    return np.uint64(int(text, 16)).view(np.float64) if text.startswith("0x") else np.float64(text)
 
 
 def _handler_call(x: hlo.Instruction, body: hlo.Computation) -> Program:
     """The same call on a host build, with ones for operands. A scale's bits are those of 1.0."""
     handler = re.sub(r"^voltur_sm\d+_|_v\d+$", "", x.target)
     config = x.attributes.partition("backend_config=")[2]
-    numbers = {k: np.float64(v) for k, v in re.findall(r"(\w+) = (\S+) : f64", config)}
+    numbers = {k: _number(v) for k, v in re.findall(r"(\w+) = (\S+) : f64", config)}
 
     def call(*operands: jax.Array, implementation: str) -> Any:
         target = dispatch.prepare(implementation).target(handler)
@@ -107,31 +95,48 @@ def _matmul_seconds(card: Card, x: hlo.Instruction, body: hlo.Computation) -> fl
     return float(max(2 * result.size * depth / rate, moved / card.rates.bytes))
 
 
-def estimate(card: Card, compiled: jax.stages.Compiled) -> Counter[str]:
-    """Microseconds by kind of kernel, the count of launches, and our tensor time."""
-    bodies, totals = hlo.computations(compiled), Counter[str]()
-    metered: dict[object, list[cards.Launch]] = {}
-    for x, body, times in _launched(bodies, list(bodies)[-1]):
+class Estimate:
+    """Microseconds by kind of kernel, the count of launches, and our kernels' tensor time."""
+
+    def __init__(self, card: Card, compiled: jax.stages.Compiled) -> None:
+        self.card, self.bodies = card, hlo.computations(compiled)
+        self.metered: dict[object, list[cards.Launch]] = {}
+        self.totals = self._total(list(self.bodies)[-1])
+
+    def _total(self, name: str, only_calls: bool = False) -> Counter[str]:
+        body = self.bodies[name]
+        chosen = (
+            x for x in body.values() if x.opcode not in _FREE and (x.target or not only_calls)
+        )
+        return sum((self._instruction(x, body) for x in chosen), Counter())
+
+    def _instruction(self, x: hlo.Instruction, body: hlo.Computation) -> Counter[str]:
+        if x.opcode == "while":
+            (trips,) = re.findall(r'"known_trip_count":\{"n":"(\d+)"', x.attributes)
+            return Counter({k: int(trips) * v for k, v in self._total(x.callee("body")).items()})
+        if x.opcode == "call":
+            return self._total(x.callee("to_apply"))
+        if x.opcode == "conditional":
+            branches = re.findall(r"%([^\s,}]+)", x.attributes.partition("metadata=")[0])
+            return max(map(self._total, branches), key=lambda each: sum(each[x] for x in PARTS))
+        if x.opcode == "fusion" and any(y.target for y in self.bodies[x.callee()].values()):
+            return self._total(x.callee(), only_calls=True)  # which take their slices in place
+        kinds, tensor = [body[name].kind for name in x.operands], 0.0
         if x.target.startswith("voltur_"):
-            key = (
-                x.target,
-                x.kind,
-                *(body[name].kind for name in x.operands),
-                x.attributes.partition("backend_config=")[2],
-            )
-            if key not in metered:
-                metered[key] = cards.launches_of(card, {x.target: _handler_call(x, body)})
-            part, seconds = "ours", sum(max(y.bounds().values()) for y in metered[key])
-            totals["tensor"] += round(1e6 * times * sum(y.bounds()["tensor"] for y in metered[key]))
+            key = x.target, x.kind, *kinds, x.attributes.partition("backend_config=")[2]
+            if key not in self.metered:
+                self.metered[key] = cards.launches_of(self.card, {"": _handler_call(x, body)})
+            bounds = [launch.bounds() for launch in self.metered[key]]
+            part, seconds = "ours", sum(max(each.values()) for each in bounds)
+            tensor = sum(each["tensor"] for each in bounds)
         elif x.target.startswith("__cublas") or x.opcode == "dot":
-            part, seconds = "matmuls", _matmul_seconds(card, x, body)
+            part, seconds = "matmuls", _matmul_seconds(self.card, x, body)
+        elif x.opcode == "fusion":
+            part, seconds = "other", _fusion_bytes(self.bodies[x.callee()]) / self.card.rates.bytes
         else:
-            moved = _bytes(x.kind) + sum(_bytes(body[name].kind) for name in x.operands)
-            moved = _fusion_bytes(bodies[x.callee()]) if x.opcode == "fusion" else moved
-            part, seconds = "other", moved / card.rates.bytes
-        totals[part] += round(1e6 * times * max(seconds, LAUNCH_SECONDS))
-        totals["launches"] += times
-    return totals
+            part, seconds = "other", sum(map(_bytes, [x.kind, *kinds])) / self.card.rates.bytes
+        microseconds = round(1e6 * max(seconds, LAUNCH_SECONDS))
+        return Counter({part: microseconds, "tensor": round(1e6 * tensor), "launches": 1})
 
 
 def evoformer(is_ours: bool) -> Program:
@@ -151,20 +156,24 @@ def pairformer(is_ours: bool) -> Program:
 def decoder(is_ours: bool) -> Program:
     """The forward pass, because the counts of the backward kernels follow their data."""
     model = Transformer(4, 2048, 2048, 32, 32, 5632, 1, "decoder")
-    attend = partial(_causal, voltur if is_ours else jax.nn)
-    return partial(model.forward, attend=attend), jax.eval_shape(
-        lambda: model.arguments("bfloat16")
-    )
+    forward = partial(model.forward, attend=_causal) if is_ours else model.forward
+    return forward, jax.eval_shape(lambda: model.arguments("bfloat16"))
 
 
-def _causal(home: Any, q: jax.Array, k: jax.Array, v: jax.Array, mask: object) -> Any:
-    return home.dot_product_attention(q, k, v, is_causal=True)
+def _causal(q: jax.Array, k: jax.Array, v: jax.Array, mask: object) -> Any:
+    return voltur.dot_product_attention(q, k, v, is_causal=True)
+
+
+def _with_bias(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array, mask: jax.Array) -> Any:
+    logits = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type="float32") * 32**-0.5
+    weights = jax.nn.softmax(jnp.where(mask, logits + bias, -1e9))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v)
 
 
 def triangle_attention(length: int, dtype: str, is_ours: bool) -> Program:
     shapes = [(length, length, 4, 32)] * 3 + [(4, length, length)]
     mask = jax.ShapeDtypeStruct((length, 1, 1, length), bool)
-    attend: Any = (voltur if is_ours else jax.nn).dot_product_attention
+    attend: Any = voltur.dot_product_attention if is_ours else _with_bias
     return attend, (*(jax.ShapeDtypeStruct(shape, dtype) for shape in shapes), mask)
 
 
@@ -186,19 +195,19 @@ PROGRAMS: dict[str, tuple[Callable[[bool], Program], Callable[[], Any]]] = {
 
 def row(card: Card, name: str, is_ours: bool) -> list[str]:
     make, install = PROGRAMS[name]
-    with pretending(card), install() if is_ours else contextlib.nullcontext():
+    client = "alphafold3" if make is pairformer else ""
+    with pretending(card), install() if is_ours else fits.stock(client):
         function, args = make(is_ours)
         compiled = compile_for(card, function, *args)
-    totals = estimate(card, compiled)
-    parts = [totals[part] for part in ("ours", "matmuls", "other")]
+    totals = Estimate(card, compiled).totals
+    parts = [totals[part] for part in PARTS]
     times = (f"{x / 1e3:.1f}" for x in (sum(parts), *parts, totals["tensor"]))
-    return [name, card.name, "voltur" if is_ours else "XLA", *times, str(totals["launches"])]
+    return [name, "voltur" if is_ours else "XLA", *times, str(totals["launches"])]
 
 
 if __name__ == "__main__":
-    names = [x for x in PROGRAMS if any(word in x for word in sys.argv[1:] or [""])]
-    header = ["Program", "Card", "On", "Estimated ms", "Our kernels", "cuBLAS", "XLA's kernels"]
-    rows = [
-        row(card, x, is_ours) for x in names for card in cards.CARDS for is_ours in (True, False)
-    ]
+    (chosen,) = (card for card in cards.CARDS if card.name == sys.argv[1])
+    names = [x for x in PROGRAMS if any(word in x for word in sys.argv[2:] or [""])]
+    header = [chosen.name, "On", "Estimated ms", "Our kernels", "cuBLAS", "XLA's kernels"]
+    rows = [row(chosen, x, is_ours) for x in terminal.progress(names) for is_ours in (True, False)]
     print(terminal.table([*header, "Our tensor time", "Launches"], rows))

@@ -73,14 +73,22 @@ def design(length: int, is_ours: bool) -> Program:
 CLIENTS: dict[str, tuple[Callable[[int, bool], Program], Any, tuple[int, int]]] = {
     "monomer": (partial(alphafold2, "monomer"), voltur.colabfold, (2150, 1750)),
     "multimer": (partial(alphafold2, "multimer"), voltur.colabfold, (2150, 1750)),
-    "alphafold3": (alphafold3, voltur.alphafold3, (1500, 1200)),
+    "alphafold3": (alphafold3, voltur.alphafold3, (1800, 1400)),
     "design": (design, voltur.colabdesign, (750, 450)),
 }
 
 
+def stock(client: str) -> contextlib.AbstractContextManager[object]:
+    """tokamax asks the GPU at hand for its precision, and on these cards gets float32."""
+    if client != "alphafold3":
+        return contextlib.nullcontext()
+    stack: contextlib.ExitStack = importlib.import_module("tools.alphafold3").as_on_old_cards()
+    return stack
+
+
 def size_at(card: Card, client: str, is_ours: bool, length: int) -> int:
     program, entry, _ = CLIENTS[client]
-    with pretending(card), entry.install() if is_ours else contextlib.nullcontext():
+    with pretending(card), entry.install() if is_ours else stock(client):
         function, args = program(length, is_ours)
         size = needed_bytes(compile_for(card, function, *args))
     print(f"{client} at {length}, ours: {is_ours}: {size / 1e9:.1f} GB", file=sys.stderr)

@@ -57,8 +57,9 @@ def test_check_reaches_every_handler(host):
     reached = set()
     for sample in check.samples().values():
         result = jax.eval_shape(sample.call("xla"), sample.arrays)
-        traced = jax.make_jaxpr(sample.program(host.name, sample.differentiable))
-        reached |= set(re.findall(r"sm75_host_(\w+)_v\d", str(traced(sample.arrays, result))))
+        program = jax.jit(sample.program(host.name, sample.differentiable))
+        text = program.lower(sample.arrays, result).as_text()  # where a matmul takes its route
+        reached |= set(re.findall(r"sm75_host_(\w+)_v\d", text))
     assert reached == set(_plan.HANDLERS)
 
 

@@ -8,6 +8,7 @@ import voltur
 from inputs import OPS, operands
 from voltur import _plan
 from voltur._runtime import loader
+from voltur._testing import oracle
 from voltur._testing.comparison import Sample, function_of
 from voltur._testing.draw import Draw
 
@@ -314,7 +315,7 @@ def test_handlers_check_again(host, rng, monkeypatch, op):
         attempts = [([*inputs[:needed], ABSENT, *inputs[needed + 1 :]], results)]
         attempts += [(inputs, results, target, {})] * bool(numbers)
         # A wider page table is only room for longer sequences.
-        wider_table = (1, 2, 101 + inputs[2].shape[-1]) if op.startswith("append") else None
+        wider_table = (1, 2, 101 + inputs[2].shape[-1]) if op in oracle.INFERENCE_OPS else None
         attempts += [
             (wrong, results)
             for wrong in damaged(inputs)
@@ -324,7 +325,7 @@ def test_handlers_check_again(host, rng, monkeypatch, op):
         attempts += [
             (inputs, wrong)
             for wrong in damaged(results)
-            if {len(y) for y in wrong if y.size} != {102}
+            if {y.shape[:1] for y in wrong if y.size} != {(102,)}
         ]
         for attempt in attempts:
             with pytest.raises(

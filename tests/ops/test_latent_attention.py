@@ -97,6 +97,7 @@ def test_appending(everywhere, stored):
 def test_donated_pages_are_updated_in_place(kernels):
     *new, pages, table, lengths = jax.device_put(Draw().append_latent([4000], 1).args)
     step = jax.jit(lambda x: kernels.op("append_latent")(*new, x, table, lengths), donate_argnums=0)
+    pages = pages.copy()  # NumPy's view of it would bar its donation
     address = pages.unsafe_buffer_pointer()
     assert step.lower(pages).compile().memory_analysis().temp_size_in_bytes < pages.nbytes / 4
     assert step(pages).unsafe_buffer_pointer() == address

@@ -23,7 +23,8 @@ struct QuantizedBlock {
   static constexpr int kWords = kBits / 4;  // that hold one column's 8 depths
   static constexpr int kRows = kTiles * kQuantizedRows;
   // Whether 64 registers are enough, which lets 32 warps share an SM.
-  static constexpr bool kIsLight = kTiles * ThinTile::kLaneQuads == 1 && (kBits == 8 || kRunSteps == 4);
+  static constexpr bool kIsLight =
+      kTiles * ThinTile::kLaneQuads == 1 && (kBits == 8 || kRunSteps == 4);
   using Four = Vector<float, 4>;
 
   // Under the exponent of 1024, a float16's low bits count ones. Under that of 64, they count
@@ -92,32 +93,49 @@ struct QuantizedBlock {
     const int column = place.column(args, ThinTile::operand_index());
     const int row = place.first_row + ThinTile::operand_index();
     const int part = ThinTile::operand_part() * kChunkElements;
-    const Half* x = place.own(args.x) + int64_t{row} * args.depth + part;
-    const uint32_t* packed = place.own(args.packed) + column;
-    const int64_t pitch = args.columns;
+    const uint32_t pitch = args.columns;
+    const uint32_t stride = args.warps * kTurn;
+    int first = warp_index() * kTurn;
+    // These move with the loop, or the compiler would compute each address from the start.
+    const Half* x = place.own(args.x) + int64_t{row} * args.depth + first + part;
+    const uint32_t* packed =
+        place.own(args.packed) + uint64_t{pitch} * ((first + part) / 8 * kWords) + column;
+    const auto exists = [&](int turn, int step) {
+      return turn + step * kQuantizedStep + part < args.depth;
+    };
+    const auto group_row = [&](int turn, int step) {
+      const uint32_t depth = std::min(turn + step * kQuantizedStep, args.depth - 1);
+      return uint64_t{pitch} * (depth >> args.group_shift);
+    };
+    // Two lanes take each of a turn's rows of words, and bring those of a later turn into L2.
+    const auto prefetch = [&](int turn) {
+      const uint32_t lane = unhoisted(thread_index()) % kWarpSize,
+                     word = turn / 8 * kWords + lane / 2;
+      if (word * (8 / kWords) >= std::min<uint32_t>(args.depth, turn + kTurn)) return;
+      prefetch_line(place.own(args.packed) + uint64_t{pitch} * word +
+                    place.column(args, lane % 2 * 4));
+    };
+
 #pragma unroll 1
-    for (int first = warp_index() * kTurn; first < args.depth; first += args.warps * kTurn) {
-      const auto exists = [&](int step) {
-        return first + step * kQuantizedStep + part < args.depth;
-      };
+    for (; first < args.depth; first += stride, x += stride) {
+      prefetch(first + stride);
       Chunk words[kSteps][kWords];
 #pragma unroll
       for (int n = 0; n < kSteps * kWords; ++n) {
-        const int step = n / kWords,
-                  word = (first + step * kQuantizedStep + part) / 8 * kWords + n % kWords;
+        const int step = n / kWords;
+        const uint32_t word = step * kQuantizedStep / 8 * kWords + n % kWords;
         words[step][n % kWords] =
-            exists(step) ? global_load<Chunk>(packed + word * pitch) : Chunk{};
+            exists(first, step) ? global_load<Chunk>(packed + uint64_t{pitch} * word) : Chunk{};
       }
+      packed += uint64_t{pitch} * (stride / 8 * kWords);
 #pragma unroll
       for (int run = 0; run < kSteps; run += kRunSteps) {
-        const int64_t group_row =
-            (std::min(first + run * kQuantizedStep, args.depth - 1) >> args.group_shift) * pitch;
-        const auto zero_points =
-            global_load<uint32_t>(place.own(args.zero_points) + group_row + column);
+        const auto zeros =
+            global_load<uint32_t>(place.own(args.zero_points) + group_row(first, run) + column);
         Four scales[ThinTile::kLaneQuads];
 #pragma unroll
         for (int q = 0; q < ThinTile::kLaneQuads; ++q) {
-          scales[q] = global_load<Four>(place.own(args.scales) + group_row +
+          scales[q] = global_load<Four>(place.own(args.scales) + group_row(first, run) +
                                         place.column(args, ThinTile::quad(q)));
         }
         ThinTile sums[kTiles] = {};
@@ -126,14 +144,12 @@ struct QuantizedBlock {
           Chunk weights[4];
 #pragma unroll
           for (int c = 0; c < 4; ++c) {
-            weights[c] =
-                in_fp16(words[step], c, permute_bytes(zero_points, k1024, 0x5050 + 0x0101 * c));
+            weights[c] = in_fp16(words[step], c, permute_bytes(zeros, k1024, 0x5050 + 0x0101 * c));
           }
 #pragma unroll
           for (int t = 0; t < kTiles; ++t) {
-            const Half* own =
-                x + int64_t{t * kQuantizedRows} * args.depth + first + step * kQuantizedStep;
-            const bool real = exists(step) && row + t * kQuantizedRows < args.rows;
+            const Half* own = x + int64_t{t * kQuantizedRows} * args.depth + step * kQuantizedStep;
+            const bool real = exists(first, step) && row + t * kQuantizedRows < args.rows;
             sums[t].mma(weights, in_same_order(real ? global_load<Chunk>(own) : Chunk{}));
           }
         }

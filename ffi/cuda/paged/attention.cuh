@@ -193,11 +193,11 @@ struct PagedBlock {
       const uint32_t lane = unhoisted(thread_index());
       const int key = steps.key(step) + lane % kStep;
       const int dim = lane < kStep ? args.key_dim : args.value_dim;
-      if (!sequence.is_page(pages[0]) || key >= steps.end || args.prefetch_stride == 0) return;
+      if (!sequence.is_page(pages[0]) || key >= steps.end) return;
       const Page* row =
           (lane < kStep ? keys : values) + sequence.slot(pages[0], key) * (args.key_heads * dim);
 #pragma unroll 1
-      for (int i = 0; i < dim; i += args.prefetch_stride / sizeof(Page)) prefetch_line(row + i);
+      for (int i = 0; i < dim; i += 64 / sizeof(Page)) prefetch_line(row + i);
     };
 
     const auto amax_table = [](uint32_t stage) {

@@ -40,7 +40,6 @@ struct PagedArguments : Sequences {
   FastDivmod selected_size;
   Grouped<const Half*> rope_query;
   int rope_dim;
-  int prefetch_stride;
   PagedResults results;  // if there is one split, and they are not bytes
   float* partial;        // else [query, split, value_dim], unwritten where the row_sum is zero,
   RowStatistics* statistics;  // and [query, split]
