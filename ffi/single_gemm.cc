@@ -67,17 +67,19 @@ void outer_update(const Call& call) {
       call.stream);
 }
 
-// One more operand: the float32 gates [group, cube width]. Results: queries, keys and values, each
-// [group, rows, a multiple of 8].
+// One more operand: the float32 gates [group, cube width]. Results: queries, keys and, optionally,
+// values, each [group, rows, a multiple of 8].
 void morpho_projection(const Call& call) {
   call.expect_counts(kCommonOperands + 1, 3);
   const Buffer queries = call.result(0, "queries", 3, kHalfDtypes).required();
   const int64_t cube = plan::stored_channels(queries.size(2));
-  const int64_t values = plan::stored_channels(call.result(2, "values", 3, kHalfDtypes).size(2));
+  const Buffer last = call.result(2, "values", 3, kHalfDtypes);
+  const int64_t values = last.present() ? plan::stored_channels(last.size(2)) : 0;
   const Common common(call, queries, plan::divide_up(cube, kTile) + plan::divide_up(values, kTile),
                       kTile);
   const auto result = [&](size_t index, const char* name, int64_t width) {
-    const Buffer buffer = call.result(index, name, 3, {common.dtype}).required();
+    const Buffer buffer = call.result(index, name, 3, {common.dtype});
+    if (width > 0) buffer.required();
     return buffer.expect({{common.groups}, {common.rows}, {width}}).data<Half>();
   };
   const Buffer gates = common.floats(kCommonOperands, "gates", {or_one(common.groups), {cube}});

@@ -9,10 +9,19 @@ from dataclasses import dataclass
 from functools import partial
 
 import jax
-from voltur._bench import alphafold_workloads, mhc_workloads, paged_workloads, workloads
+from voltur._bench import (
+    alphafold_workloads,
+    framework_workloads,
+    matmul_workloads,
+    mhc_workloads,
+    paged_workloads,
+    program_workloads,
+    workloads,
+)
 from voltur._bench.problem import Problem
 from voltur._bench.timing import cost
 from voltur._runtime import dispatch, terminal
+from voltur._testing.transformer import Transformer
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,27 @@ SERIES = [
     Series("mHC pre Nx4x4096", lambda n: mhc_workloads.pre(n, 4, 4096), 4096),
     Series("mHC post Nx4x4096", lambda n: mhc_workloads.post(n, 4, 4096), 4096),
     Series("paged attention, decoding 1xN", lambda n: paged_workloads.paged(1, n), 65536),
+    Series("latent attention, decoding Nx4096", lambda n: paged_workloads.latent(n, 4096), 32),
+    Series(
+        "attention 1x16xNx64, 8 segments, f+b",
+        lambda n: framework_workloads.causal("8 segments", 64, backward=True, shape=(1, n, 16)),
+        2048,
+        work=100,
+    ),
+    Series("attention, decoding Nx4096", framework_workloads.decoding, 8),
+    Series(
+        "matmul Nx2048x2048, bfloat16",
+        lambda n: matmul_workloads.matmul("rd,dc->rc", "bfloat16", r=n, d=2048, c=2048),
+        8192,
+    ),
+    Series("quantised Nx4096x14336, int4", lambda n: matmul_workloads.quantized(n, 4, 128), 8),
+    Series(
+        "accelerated encoder Nx197x768, float32",
+        lambda n: program_workloads.program(
+            Transformer(n, 197, 768, 12, 12, 2048, 2, "encoder"), "float32"
+        ),
+        32,
+    ),
 ]
 
 

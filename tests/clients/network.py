@@ -1,9 +1,4 @@
-"""One recycle of AlphaFold2's whole networks, with random weights and made-up features.
-
-`python tests/clients/network.py KIND IMPLEMENTATION LENGTH` prints the GPU memory that one needs.
-"""
-
-import sys
+"""One recycle of AlphaFold2's whole networks, with random weights and made-up features."""
 
 import haiku as hk
 import jax
@@ -108,14 +103,3 @@ def arguments(kind, batch, rows, extra):
     key = jax.random.PRNGKey(0)
     shapes = jax.eval_shape(network(kind, rows, extra, False, False).init, key, batch)
     return jax.tree_util.tree_map_with_path(random_parameter, shapes), key, batch
-
-
-if __name__ == "__main__":
-    kind, name, length = sys.argv[1:]
-    rows, extra, templates = DEPTHS[kind]
-    args = arguments(kind, features(kind, int(length), 0, rows, extra, templates), rows, extra)
-    with voltur.colabfold.install(name):
-        apply = jax.jit(network(kind, rows, extra, True, name != "xla").apply)
-        memory = apply.lower(*args).compile().memory_analysis()
-    sizes = [memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes]
-    print(kind, name, length, f"{sum(sizes) / 1e9:.1f} GB")

@@ -279,3 +279,20 @@ def test_install_explains_a_client_that_it_cannot_patch(monkeypatch):
     monkeypatch.setitem(sys.modules, "alphafold.model.modules", None)
     with pytest.raises(ImportError, match="needs alphafold-colabfold"):
         colabfold.install()
+
+
+def test_attention_with_one_query_takes_few_subbatches(model_path):
+    code = """
+import re, jax, network, voltur
+batch, key = network.features("monomer", 96, 0, 4, 2048, 4), jax.random.PRNGKey(0)
+parameters = jax.eval_shape(network.network("monomer", 4, 2048, False, False).init, key, batch)
+for name in ("sm75-host", "xla"):
+    with voltur.colabfold.install(name):
+        apply = network.network("monomer", 4, 2048, True, True).apply
+        program = str(jax.make_jaxpr(apply)(parameters, key, batch))
+    print(*sorted(set(re.findall(r"length=(\\d+)", program)), key=int))
+"""
+    ours, theirs = (line.split() for line in python(code, PYTHONPATH=model_path).splitlines())
+    assert str(96 * 96 // 128) in theirs
+    assert ours[-1] == "48"  # the Evoformer's blocks
+    assert str(96 // 4) not in ours

@@ -17,6 +17,8 @@ from voltur._rewrite.installation import Change
 # From a module's global config and dtype, the keyword for our ops. None if they stand aside.
 Choose = Callable[[Any, Any], dict[str, Any] | None]
 
+SUBBATCH_BYTES = 64 * 2**20
+
 
 def _outer_product_mean(model: ModuleType, choose: Choose) -> Any:
     """The model takes a deep MSA's through a float32 matmul. Before 2.3.28 it takes any so."""
@@ -82,9 +84,38 @@ def _adding_in_the_kernels(theirs: Callable[..., Any], classes: tuple[Any, ...])
     return wrapper
 
 
+def _in_large_subbatches(model: ModuleType, theirs: Callable[..., Any], choose: Choose) -> Any:
+    """For `inference_subbatch`. Attention with one query needs little more memory than its inputs,
+    yet the model takes that over templates 128 pairs at a time: most of a recycle's launches."""
+
+    @functools.wraps(theirs)
+    def subbatch(
+        module: Any, subbatch_size: Any, batched_args: Any, *args: Any, **options: Any
+    ) -> Any:
+        x = batched_args[0]
+        has_one_query = isinstance(module, model.GlobalAttention) or (
+            isinstance(module, model.Attention) and x.shape[1] == 1
+        )
+        if has_one_query and subbatch_size and choose(module.global_config, x.dtype):
+            turns = sum(y.size * y.dtype.itemsize for y in batched_args) // SUBBATCH_BYTES + 1
+            subbatch_size = max(subbatch_size, -(-len(x) // turns))
+        return theirs(module, subbatch_size, batched_args, *args, **options)
+
+    return subbatch
+
+
 def changes(model: ModuleType, choose: Choose) -> Iterator[Change]:
     def takes(name: str, *arguments: str) -> bool:
         return loading.parameters(model, f"{name}.__call__") == [*arguments]
+
+    name = "inference_subbatch"
+    if loading.parameters(model, f"mapping.{name}")[:3] == [
+        "module",
+        "subbatch_size",
+        "batched_args",
+    ]:
+        theirs = installation.original(model.mapping, name)
+        yield model.mapping, name, _in_large_subbatches(model, theirs, choose)
 
     leading = "self", "act", "mask", "is_training"
     if takes("OuterProductMean", *leading, "residual") and hasattr(model, "OPM_REASSOCIATE_ROWS"):

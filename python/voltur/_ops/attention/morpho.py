@@ -18,6 +18,7 @@ from voltur._ops.attention.operands import Operands
 from voltur._ops.common import checks, padding, scaling
 from voltur._ops.common.shapes import Shapes
 from voltur._ops.gemm.composite import Composite, Layers
+from voltur._ops.gemm.contraction import contract
 from voltur._runtime import call, dispatch, precisions
 from voltur._runtime.batching import present
 from voltur._runtime.ffi import call_handler
@@ -58,11 +59,15 @@ class MorphoProjection(Composite[MorphoOperands, tuple[jax.Array, ...]]):
     def fused(self, library: Library, operands: MorphoOperands) -> tuple[jax.Array, ...]:
         given, w_phi, w_v, gates = operands
         x, span = given.reshape(-1, len(w_v)), _plan.single_span(library.sm)
-        weights = jnp.concatenate([padding.pad_to_multiple(w, 1, span) for w in (w_phi, w_v)], 1)
+        # The values need no epilogue, so cuBLAS is faster at them, unless they must be rescaled.
+        own = (w_phi, w_v) if scaling.is_needed(x, library) else (w_phi,)
+        weights = jnp.concatenate([padding.pad_to_multiple(w, 1, span) for w in own], 1)
         arrays = (*scaling.in_spans(library, x, weights.reshape(len(w_v), -1, span)), gates)
-        kinds = tuple(((len(x), w.shape[1]), x.dtype) for w in (w_phi, w_phi, w_v))
-        results = call_handler(library, "morpho_projection", arrays, kinds)
-        return tuple(y.reshape(*given.shape[:-1], -1) for y in results)
+        kinds = [((len(x), w.shape[1]), x.dtype) for w in (w_phi, *own)]
+        query, key, value = call_handler(library, "morpho_projection", arrays, [*kinds, None][:3])
+        if value is None:
+            value = contract(library, "nd,dc->nc", x, w_v, x.dtype)
+        return tuple(present(y).reshape(*given.shape[:-1], -1) for y in (query, key, value))
 
 
 @dataclass(frozen=True)
