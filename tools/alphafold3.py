@@ -151,6 +151,7 @@ def compiled(workload: Any, tokens: int, way: str) -> tuple[Any, tuple[Any, ...]
 
 def cost(name: str, program: Any, args: tuple[Any, ...]) -> str:
     if name == "network":  # which takes seconds
+        jax.block_until_ready(program(*args))  # loads the kernels
         start = time.perf_counter()
         jax.block_until_ready(program(*args))
         seconds = time.perf_counter() - start
