@@ -6,6 +6,12 @@ from test_machine_code import library
 from tools import cards
 
 T4, V100 = cards.CARDS
+# These wait for DRAM, and each warp keeps a whole step's reads in flight.
+FEW_WARPS = {
+    ("T4", "paged decoding"): 5,
+    ("V100", "paged decoding"): 5,
+    ("V100", "latent decoding"): 4,
+}
 
 
 def launches(card, *args, **options):
@@ -19,7 +25,7 @@ def test_resident_warps_and_bank_conflicts(card, conflicts):
     assert len(found) > 35
     for launch in found:
         where = launch.call, launch.kernel.name
-        assert launch.resident_warps >= (5 if launch.call == "paged decoding" else 8), where
+        assert launch.resident_warps >= FEW_WARPS.get((card.name, launch.call), 8), where
         # The others hardly use shared memory.
         assert launch.conflict_share <= conflicts or not launch.loop, where
 

@@ -166,12 +166,16 @@ struct QuantizedBlock {
     multiply(args, totals);
 
     constexpr int kSums = kRows * kQuantizedColumns;
-    const uint32_t own = warp_index() * kSums;
+    // The swizzle puts the rows that a warp stores together in different banks.
+    const auto at = [](uint32_t warp, uint32_t row, uint32_t column) {
+      return 4 * (warp * kSums + row * kQuantizedColumns + (column ^ row / 2 % 4));
+    };
+    const uint32_t own = warp_index();
     for_each_sum([&](int t, int q, int c, int r) {
       const float total = ThinTile::total(totals[t].at[q][c][r]);
       const uint32_t row = t * kQuantizedRows + ThinTile::row(r);
       if (!ThinTile::is_owner()) return;
-      shared_store(4 * (own + row * kQuantizedColumns + 4 * ThinTile::quad(q) + c), total);
+      shared_store(at(own, row, 4 * ThinTile::quad(q) + c), total);
     });
     sync_block();
     const Place place(args);
@@ -181,7 +185,7 @@ struct QuantizedBlock {
       if (row >= args.rows || column >= args.columns) continue;
       float sum = 0;
       for (int warp = 0; warp < args.warps; ++warp)
-        sum += shared_load<float>(4 * (warp * kSums + i));
+        sum += shared_load<float>(at(warp, i / kQuantizedColumns, i % kQuantizedColumns));
       if (args.row_scales.data != nullptr)
         sum *= global_load<float>(place.own(args.row_scales) + row);
       store_any(args.result, args.dtype,
