@@ -63,18 +63,19 @@ def alphafold3(length: int, is_ours: bool) -> Program:
 def design(length: int, is_ours: bool) -> Program:
     """The gradient of a design step of the multimer model, with templates."""
     designer = importlib.import_module("tests.clients.real.designer")
-    model, inputs = designer.designer(True, True, length, is_short=False)
+    # In this order, because ColabDesign's multimer models share one config, and the last one wins.
     parameters = designer.parameter_shapes(True, is_short=False)
+    model, inputs = designer.designer(True, True, length, is_short=False)
     key = np.zeros(2, "uint32")
     return model._model["grad_fn"], (model._params, parameters, inputs, key)
 
 
 # Each with its entry, and guesses at the lengths with and without us.
 CLIENTS: dict[str, tuple[Callable[[int, bool], Program], Any, tuple[int, int]]] = {
-    "monomer": (partial(alphafold2, "monomer"), voltur.colabfold, (2150, 1750)),
-    "multimer": (partial(alphafold2, "multimer"), voltur.colabfold, (2150, 1750)),
+    "monomer": (partial(alphafold2, "monomer"), voltur.colabfold, (2150, 1900)),
+    "multimer": (partial(alphafold2, "multimer"), voltur.colabfold, (2450, 1950)),
     "alphafold3": (alphafold3, voltur.alphafold3, (1800, 1400)),
-    "design": (design, voltur.colabdesign, (750, 450)),
+    "design": (design, voltur.colabdesign, (600, 550)),
 }
 
 
@@ -90,7 +91,10 @@ def size_at(card: Card, client: str, is_ours: bool, length: int) -> int:
     program, entry, _ = CLIENTS[client]
     with pretending(card), entry.install() if is_ours else stock(client):
         function, args = program(length, is_ours)
-        size = needed_bytes(compile_for(card, function, *args))
+        compiled = compile_for(card, function, *args)
+    if is_ours and "_transition_v" not in (compiled.as_text() or ""):
+        raise RuntimeError(f"{client} did not take our fused modules")
+    size = needed_bytes(compiled)
     print(f"{client} at {length}, ours: {is_ours}: {size / 1e9:.1f} GB", file=sys.stderr)
     return size
 
