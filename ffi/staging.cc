@@ -19,8 +19,8 @@ bool overlap(const RawBuffer& a, const RawBuffer& b) {
 }  // namespace
 
 std::optional<size_t> updated_operand(std::string_view handler, size_t result) {
-  if (handler == "matmul_mend") return 4;
-  if (handler == "append_latent") return 0;
+  if (handler == "matmul_mend" && result == 0) return 4;
+  if (handler == "append_latent" && result == 0) return 0;
   return handler == "append_kv" && result > 0 ? std::optional{result - 1} : std::nullopt;
 }
 

@@ -1,10 +1,11 @@
-"""Rewrites the tables of docs/performance.md and the README's chart from docs/bench.json."""
+"""Rewrites the tables of docs/performance.md and the README's chart from docs/bench*.json."""
 
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+from voltur._bench.problem import LEGACY
 from voltur._runtime import terminal
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -12,11 +13,14 @@ DOCS = Path(__file__).parent.parent / "docs"
 # shares of the bandwidth beside the times, or ", memory" for megabytes in their place.
 TABLE = re.compile(r"(<!-- bench: (?P<start>.*?)(?:, (?P<kind>copy|memory))? -->\n)(?:\|.*\n)*")
 CHARTED = {
+    "program with attention, decoder 4x2048x2048, gradient, bfloat16": "Decoder, with gradients",
+    "program with attention, encoder 32x197x768, float32": "Encoder",
+    "program with attention, decoding 1B on 2048 keys, bfloat16": "Decoding, batch 1",
+    "Evoformer block 384x512": "Evoformer block",
     "attention 384x4x384x32": "Pair attention",
     "triangle attention 384x128": "Triangle attention",
     "triangle multiplication 384x128": "Triangle multiplication",
     "transition 147456x128 to 512": "Pair transition",
-    "Evoformer block 384x512": "Evoformer block",
     "causal attention 4x16x4096x64": "Causal attention",
     "causal attention 4x16x4096x64, f+b": "Causal attention, with gradients",
     "paged attention, decoding 32x4096": "Paged decoding",
@@ -27,10 +31,21 @@ CHARTED = {
 }
 
 
+def measured() -> dict[str, Any]:
+    """Each workload's row, with the name of the card that ran it."""
+    reports = (json.loads(path.read_text()) for path in sorted(DOCS.glob("bench*.json")))
+    return {
+        name: row | {"card": report["device"].split()[1]}
+        for report in reports
+        for name, row in report["results"].items()
+    }
+
+
 def _table(results: dict[str, Any], start: str, kind: str | None) -> str:
     chosen = {name: row for name, row in results.items() if re.match(start, name)}
     if not chosen:
-        raise ValueError(f"bench.json has no workload that starts with {start!r}")
+        raise ValueError(f"no measured workload starts with {start!r}")
+    (card,) = {row["card"] for row in chosen.values()}
     libraries = list(dict.fromkeys(name for row in chosen.values() for name in row["voltur"]))
     peers = sorted({name for row in chosen.values() for name in row["peer_ms"]}, key=str.lower)
 
@@ -50,34 +65,33 @@ def _table(results: dict[str, Any], start: str, kind: str | None) -> str:
         ]
         for name, row in chosen.items()
     ]
-    return terminal.table(["Workload", *libraries, *peers], rows) + "\n"
+    return terminal.table([f"On an {card}", *libraries, *peers], rows) + "\n"
 
 
-def with_tables(page: str, report: dict[str, Any]) -> str:
-    return TABLE.sub(lambda m: m[1] + _table(report["results"], m["start"], m["kind"]), page)
+def with_tables(page: str, results: dict[str, Any]) -> str:
+    return TABLE.sub(lambda m: m[1] + _table(results, m["start"], m["kind"]), page)
 
 
-def draw_chart(report: dict[str, Any], path: Path) -> None:
+def draw_chart(results: dict[str, Any], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    speedups = {
-        label: report["results"][name]["voltur"]["sm75"]["speedup"]["XLA"]
-        for name, label in CHARTED.items()
-        if name in report["results"]
-    }
-    figure = Figure((7.5, 3.3), layout="constrained")
+    speedups = {}
+    for name, label in CHARTED.items():
+        over = results[name]["voltur"]["sm75"]["speedup"]
+        speedups[f"{label} ({results[name]['card']})"] = over.get(LEGACY) or over["XLA"]
+    figure = Figure((7.5, 4), layout="constrained")
     axes = figure.subplots()
     axes.bar_label(axes.barh(list(speedups), list(speedups.values())), fmt="%.1f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Times as fast as XLA: the sm75 library on an {report['device']}")
+    axes.set_xlabel("Times as fast as XLA, with the sm75 library")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "voltur"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
-    measured, manual = json.loads((DOCS / "bench.json").read_text()), DOCS / "performance.md"
-    manual.write_text(with_tables(manual.read_text(), measured))
-    draw_chart(measured, DOCS / "speed.svg")
+    manual = DOCS / "performance.md"
+    manual.write_text(with_tables(manual.read_text(), measured()))
+    draw_chart(measured(), DOCS / "speed.svg")

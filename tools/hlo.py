@@ -57,14 +57,14 @@ def matmuls(compiled: Compiled) -> list[tuple[str, ...]]:
     ]
 
 
-def fused_with_handlers(compiled: Compiled) -> set[str]:
-    """The opcodes in the fusions that hold a call to voltur."""
+def fused_with(compiled: Compiled, start: str = "voltur_") -> set[str]:
+    """The opcodes in the fusions that hold a call whose target starts so."""
     bodies = computations(compiled)
     fusions = [x for body in bodies.values() for x in body.values() if x.opcode == "fusion"]
     called = {x.callee() for x in fusions}
     return {
         x.opcode
         for name, body in bodies.items()
-        if name in called and _handlers(body)
+        if name in called and any(x.target.startswith(start) for x in body.values())
         for x in body.values()
     }

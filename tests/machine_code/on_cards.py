@@ -189,9 +189,15 @@ class TestSlices:
         case = SLICES[label]
         compiled = compiled_case(card, case)
         assert_calls_its_library(card, compiled)
-        fused = hlo.fused_with_handlers(compiled)
+        fused = hlo.fused_with(compiled)
         assert "reads" not in case.fused or fused & {"slice", "dynamic-slice"}
         assert "writes" not in case.fused or "dynamic-update-slice" in fused
+        assert "slice" not in hlo.fused_with(compiled, "__cublas")  # which refuses odd addresses
+
+    def test_xla_would_hand_cublas_an_unaligned_slice(self, card):
+        x, flat = Draw().normal(128, 128), Draw().normal(128 * 128 + 1)
+        compiled = compile_for(card, lambda x, flat: x @ flat[1:].reshape(x.shape), x, flat)
+        assert "slice" in hlo.fused_with(compiled, "__cublas")
 
     @pytest.mark.parametrize("mode", slices.MODES)
     @pytest.mark.parametrize("label", ["unaligned norms: x[1:]", "pools in a scan: append_kv"])
@@ -214,7 +220,7 @@ class TestSlices:
         """XLA fuses no slice of this size."""
         x = Draw().normal(34, 100)
         compiled = compile_for(card, lambda x: voltur.layer_norm(x[1:]), x)
-        assert not hlo.fused_with_handlers(compiled)
+        assert not hlo.fused_with(compiled)
         assert temporary_bytes(compiled) >= x[1:].nbytes
 
     def test_a_layers_pools_are_updated_in_place(self, card):

@@ -2,13 +2,13 @@
 
 import ast
 import inspect
-import json
 import re
 
 import jax
 import pytest
 import voltur
 from support import ROOT, blocks
+from voltur._cli import bench
 from voltur._runtime import loader
 
 from tools import figures
@@ -43,9 +43,10 @@ def test_signatures_are_the_functions_own():
 
 def test_the_tables_are_the_benchmarks():
     page = (figures.DOCS / "performance.md").read_text()
-    report = json.loads((figures.DOCS / "bench.json").read_text())
-    assert figures.with_tables(page, report) == page
-    assert [name for name in report["results"] if f"| {name} " not in page] == []
+    results = figures.measured()
+    assert figures.with_tables(page, results) == page
+    assert [name for name in results if f"| {name} " not in page] == []
+    assert set(results) == set(bench.select([]))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

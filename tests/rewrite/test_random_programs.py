@@ -30,7 +30,10 @@ class Program:
         self.args.append(self._some(lambda shape: self.rng.standard_normal(shape, np.float32)))
         self.order = "".join(self.random.sample("bhqk", 4)) if choose([0, 1]) else "bhqk"
         self.repeats, self.scale = choose([jnp.repeat, self._tile]), dim**-0.5
-        self.before, self.after = self._steps(self._on_scores()), self._steps(self._on_weights())
+        on_scores = self._on_scores()
+        self.before, self.after = self._steps(on_scores), self._steps(self._on_weights())
+        additive, *by_where = (step in self.before for _, step in on_scores[7:10])
+        self.hides_both_ways = additive and any(by_where)
         self.axis = self.order.index("k" if self.random.random() < 0.9 else choose("bhq"))
         self.softmax = choose([jax.nn.softmax] * 3 + [self._by_hand, self._by_logs])
         self.is_shared = self.random.random() < 0.1
@@ -97,32 +100,45 @@ class Program:
     def _by_logs(s, axis):
         return jnp.exp(jax.nn.log_softmax(s, axis))
 
-    def __call__(self, q, k, v, bias):
-        k, v = (self.repeats(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
-        x, bias = jnp.einsum(f"bqhd,bkhd->{self.order}", q * self.scale, k), self._arranged(bias)
+    def _for_each_head(self, x):
+        return self.repeats(x, self.shape[1] // x.shape[2], 2)
+
+    def _logits(self, q, k, bias):
+        x = jnp.einsum(f"bqhd,bkhd->{self.order}", q * self.scale, self._for_each_head(k))
         for step in self.before:
-            x = step(x, bias)
-        x = self.softmax(x, self.axis)
+            x = step(x, self._arranged(bias))
+        return x
+
+    def promised(self):
+        """The queries that docs/programs.md covers: all but those that a bias and a `where` both
+        leave with no key."""
+        logits = self._logits(*self.args[:2], self.args[3])
+        seen = jnp.einsum(f"{self.order}->bqh", 1.0 * (logits > -1e8)) > 0
+        return (seen | (not self.hides_both_ways))[..., None]
+
+    def __call__(self, q, k, v, bias):
+        x = self.softmax(self._logits(q, k, bias), self.axis)
         for step in self.after:
-            x = step(x, bias)
-        y = jnp.einsum(f"{self.order},bkhd->bqhd", x, v)
+            x = step(x, self._arranged(bias))
+        y = jnp.einsum(f"{self.order},bkhd->bqhd", x, self._for_each_head(v))
         return y + x.max() if self.is_shared else y
 
 
-def with_gradients(function):
+def with_gradients(function, rows=True):
     def run(*args):
-        y, pull_back = jax.vjp(function, *args)
+        y, pull_back = jax.vjp(lambda *args: jnp.where(rows, function(*args), 0), *args)
         return y, *pull_back(jnp.cos(jnp.arange(y.size)).reshape(y.shape))
 
     return jax.jit(run)
 
 
-@pytest.mark.seeded(40)
+@pytest.mark.seeded(60)
 def test_a_rewritten_program_gives_its_own_results_and_gradients(sm75, seed):
     program = Program(seed)
-    actual = with_gradients(voltur.accelerate(program, implementation=sm75.name))(*program.args)
+    ours, rows = voltur.accelerate(program, implementation=sm75.name), program.promised()
+    actual = with_gradients(ours, rows)(*program.args)
     with jax.default_matmul_precision("highest"):
-        expected = with_gradients(program)(*program.args)
+        expected = with_gradients(program, rows)(*program.args)
     if not all(np.isfinite(x).all() for x in expected):
         return  # the program itself overflows
     assert oracle.error(actual[0], oracle.wide(expected[0])) <= 2e-3

@@ -36,9 +36,10 @@ struct PagedBlock {
   // Bytes wait in registers anyway, so they need no second stage.
   static constexpr bool kHolds =
       kTiles.stages == 1 && sizeof(typename Config::Page) == 1 && kWarpRows == 16;
-  // Converting leaves too few reads in flight, so those warps bring the next step into L2.
+  // Rescaling leaves too few reads in flight, so those warps bring the next step into L2. Pages of
+  // bytes are slower with it.
   static constexpr bool kWarmsL2 =
-      kRows == 16 && kSlice == kHeadDim &&
+      kRows == 16 && kSlice == kHeadDim && sizeof(typename Config::Page) > 1 &&
       !std::is_same_v<typename Config::Page, TensorElement<typename Config::Page>>;
   static constexpr uint32_t kStageBytes = kTiles.stage_bytes(), kQueryOffset = kTiles.row_offset();
   static constexpr uint32_t kAmaxOffset = kTiles.shared_bytes();

@@ -90,7 +90,7 @@ def _with_our_attention(jaxpr: Any, consts: Sequence[Any], to: Target) -> Sequen
 
     values = {var: held(var) for var in (*jaxpr.constvars, *jaxpr.invars)}
     for var, x in zip(jaxpr.constvars, consts, strict=False):
-        if values[var].size == 1 and not isinstance(x, jax.core.Tracer):
+        if values[var].shape == () and not isinstance(x, jax.core.Tracer):
             values[var] = held(var, handle=x)
     roots: list[Value] = []
     candidates: dict[int, tuple[list[Value], list[Site]]] = {}

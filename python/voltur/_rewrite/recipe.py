@@ -104,6 +104,7 @@ class _Terms:
         self.fill = -math.inf
         self.bounds = biases.Bounds()
         self.filled: Any = 0.0  # the biases and the fills, in the program's order
+        self.is_uneven = False  # whether hidden keys may end with different logits
         self.clears = self.is_weights = False
 
     def take(self, step: Step, x: Any) -> None:
@@ -113,7 +114,9 @@ class _Terms:
         elif step.kind in ("add", "sub"):
             self.biases.append(x if step.kind == "add" else -x)
             self.filled += self.biases[-1].astype(jnp.float32)
+            self.is_uneven |= bool(self.masks)
         elif step.kind == "hide":
+            self.is_uneven |= bool(self.masks) and step.number != self.fill
             self.masks.append(x if step.keeps else ~x)
             self.fill = max(self.fill, step.number)
             self.filled = jnp.where(self.masks[-1], self.filled, step.number)
@@ -178,7 +181,7 @@ def run(recipe: Recipe, implementation: str | None, *operands: jax.Array) -> jax
     hides_twice = mask is not None and len(parts) + len(terms.masks) > 1
     if (
         hides_twice
-        and terms.filled.shape[-3] == 1 < r.size(heads)
+        and (terms.is_uneven or terms.filled.shape[-3] == 1 < r.size(heads))
         and terms.fill > -math.inf
         and not terms.clears
     ):

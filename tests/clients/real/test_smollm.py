@@ -60,7 +60,7 @@ def handlers(monkeypatch):
 
 
 def test_speculating_gives_the_tokens_of_plain_decoding_in_fewer_steps(handlers):
-    decoder, question = Decoder("int8", "fp8"), "Say this again: the red fox ran to the old mill."
+    decoder, question = Decoder("int8", "fp8"), "Who is Sir Arthur Ignatius Conan Doyle?"
     plain = [int(x.argmax()) for x in decoder.logits([question], 12, "sm75-host")]
     steps = list(decoder.speculate(question, 12, "sm75-host"))
     assert handlers == {"norm", "quantized_matmul", "append_kv", "paged_attention"}

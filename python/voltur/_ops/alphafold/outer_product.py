@@ -8,7 +8,7 @@ from voltur._ops.alphafold.outer_sums import OuterOperands, OuterSums
 from voltur._ops.alphafold.outer_update import OuterUpdate, UpdateOperands
 from voltur._ops.common import checks, padding
 from voltur._ops.common.shapes import Shapes
-from voltur._ops.gemm.contraction import Contraction, Factors
+from voltur._ops.gemm.contraction import Contraction, Factors, for_cublas
 from voltur._ops.gemm.resident_a import Linear, LinearOperands
 from voltur._runtime import call
 from voltur._runtime.batching import Maybe, present
@@ -111,7 +111,7 @@ def outer_product_mean(
     left, right = opm_projection(
         msa, scale, offset, lw, lb, rw, rb, mask, implementation=implementation
     )
-    mask = mask.astype(jnp.float16)
+    (mask,) = for_cublas(mask.astype(jnp.float16))
     counts = jnp.einsum("ab,ad->bd", mask, mask, preferred_element_type=jnp.float32)
     if len(msa) <= FEW_ROWS:
         lhs, t = reassociated(left, right, wo, implementation)

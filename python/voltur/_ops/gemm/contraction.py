@@ -16,15 +16,21 @@ from voltur._runtime.loader import Library
 from voltur._runtime.op import Gradients, OpAxes, Residuals, Wanted
 
 
+def for_cublas(*operands: jax.Array) -> tuple[jax.Array, ...]:
+    """Or XLA would hand cuBLAS a slice where it lies, even at an address that cuBLAS refuses."""
+    whole: tuple[jax.Array, ...] = jax.lax.optimization_barrier(operands)
+    return whole
+
+
 def contract(
     library: Library, equation: str, a: jax.Array, b: jax.Array, dtype: DTypeLike
 ) -> jax.Array:
     """An einsum in which each letter stands in at least two of the three terms."""
     if a.dtype == b.dtype == jnp.float16:
-        return jnp.einsum(equation, a, b, preferred_element_type=dtype)
+        return jnp.einsum(equation, *for_cublas(a, b), preferred_element_type=dtype)
     if _plan.has_bfloat16(library.sm):
         common = jnp.bfloat16 if jnp.bfloat16 in (a.dtype, b.dtype) else jnp.float32
-        a, b = a.astype(common), b.astype(common)
+        a, b = for_cublas(a.astype(common), b.astype(common))
         return jnp.einsum(equation, a, b, precision="default", preferred_element_type=dtype)
 
     first, second, result = re.split(",|->", equation)
