@@ -15,4 +15,5 @@ dependencies:
   - sysroot_linux-64=2.17
   - ccache # so that the wheels reuse what `make build` compiled
   - patchelf # for auditwheel
+  - 7zip # for the wheels
   - actionlint

@@ -63,7 +63,8 @@ if(architectures)
     add_kernel_library(sm${sm} ${sm} cuda_handlers ${cuda_sources})
     # CMake's own flags would make PTX anew for each kind of machine code.
     set_target_properties(voltur_sm${sm} PROPERTIES CUDA_ARCHITECTURES OFF)
-    set(flags -arch=compute_${sm} -code=${code_${sm}},compute_${sm} -Xfatbin=-compress-all
+    # nvcc's own compression makes the wheels larger, or else needs a driver for CUDA 12.4.
+    set(flags -arch=compute_${sm} -code=${code_${sm}},compute_${sm} --no-compress
               --expt-relaxed-constexpr -Wno-deprecated-gpu-targets)
     target_compile_options(voltur_sm${sm} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
     target_link_options(voltur_sm${sm} PRIVATE ${static_runtime})

@@ -24,4 +24,12 @@ done
 # This fails if a wheel needs more than glibc 2.17 offers, and otherwise only renames it.
 auditwheel repair --plat manylinux_2_17_x86_64 --only-plat --wheel-dir dist "$raw"/*.whl \
   2>"$raw/log" || { cat "$raw/log" >&2; exit 1; }
+
+# 7-Zip's deflate is a tenth smaller than zlib's, which keeps each library's wheel under 15 MB.
+for wheel in "$PWD"/dist/voltur_sm*.whl; do
+  folder=$raw/$(basename "$wheel" .whl)
+  7zz x -bso0 -bsp0 -o"$folder" "$wheel"
+  rm "$wheel"
+  (cd "$folder" && 7zz a -bso0 -bsp0 -tzip "$wheel" .)
+done
 ls -sh1 dist
