@@ -99,7 +99,8 @@ def test_memory_is_linear(host, form):
         gradient = jax.jit(jax.grad(squares(host.op(OP, **options)), (0, 1, 2)))
         return gradient.lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
 
-    assert temporary(8192) < 4.5 * temporary(2048)
+    usual = 8192 if form == "dim 512" else 2048  # below that, XLA lays its parts out otherwise
+    assert temporary(4 * usual) < 4.5 * temporary(usual)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

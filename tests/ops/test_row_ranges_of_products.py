@@ -179,7 +179,7 @@ def test_gated_gradients(kernels, rng, spoil, activation, depth, dtype):
     assert_close([actual["bp"], actual["bg"]], [expected["bp"], expected["bg"]], 3)
 
 
-@pytest.mark.parametrize(("depth", "width"), [(21, 13), (296, 264), (264, 1032)])
+@pytest.mark.parametrize(("depth", "width"), [(21, 13), (552, 264), (520, 1032)])
 def test_a_linear_layers_gradients(kernels, rng, depth, width):
     sample = Draw("bfloat16").output_projection(70, depth, width)
     o, keep = sample.arrays["o"], sample.arrays["keep"]
@@ -226,11 +226,11 @@ def test_a_late_row_that_the_scales_so_far_do_not_fit(
     assert_rows_and_columns_close(actual["w"][:, :8], expected["w"][:, :8], 1)
 
 
-@pytest.mark.parametrize("depth", [64, 264])
+@pytest.mark.parametrize("depth", [64, 264, 520])
 def test_each_row_of_a_linear_layer_has_its_own_range(kernels, depth):
     sample = changed(Draw("bfloat16").output_projection(20, depth, 16), b=None, residual=None)
     sample = changed(sample, o=times(sample.arrays["o"], 1e4 * sizes(20, 32)[:, None]), keep=None)
-    proof = unfused(kernels) if depth > 256 else {}
+    proof = unfused(kernels) if depth > 512 else {}
     assert_rows_close(forward(kernels, sample, **proof), sample.expected()[0])
 
 

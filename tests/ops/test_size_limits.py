@@ -110,16 +110,21 @@ def test_the_largest_size_traces_and_the_next_is_refused(host, op, arguments, si
         trace(most + (16 if size == "page_size" else 1))
 
 
-@pytest.mark.parametrize("op", [op for op in CALLS if not op.endswith("_norm")])
+@pytest.mark.parametrize("op", [op for op in CALLS if not op.endswith(("_norm", "_matmul"))])
 def test_the_most_rows_trace_and_one_more_is_refused(host, op):
     # Pairs, two sequences, or four heads share the limit.
     most = {"triangle_attention": 23170, "triangle_multiplication": 23170}
-    most |= dict.fromkeys(("opm_projection", "morpho_attention"), AXIS // 2)
+    most |= dict.fromkeys(("opm_projection", "morpho_attention", "latent_attention"), AXIS // 2)
     most |= dict.fromkeys((PAGED, "append_kv"), AXIS // 4)
     sample, rows = call(op), most.get(op, AXIS)
     jax.eval_shape(sample.call(host.name), stretched(sample, rows))
     with pytest.raises(voltur.Unsupported, match=rf" is \d+; the kernels take 1 to {AXIS}"):
         jax.eval_shape(sample.call(host.name), stretched(sample, rows + 1))
+
+
+def test_the_quantised_matmul_takes_any_number_of_rows(host):
+    sample = call("quantized_matmul")
+    assert len(jax.eval_shape(sample.call(host.name), stretched(sample, AXIS + 1))) == AXIS + 1
 
 
 def test_a_bias_gradient_past_the_grid_is_refused_at_trace_time(host):
@@ -160,9 +165,9 @@ def test_memory_is_linear_in_the_rows(host, op):
     def temporary(rows):
         arrays = stretched(sample, rows)
         args = arrays, jax.eval_shape(sample.call(host.name), arrays)
-        return (
-            host.compile(with_gradients(sample, host), *args).memory_analysis().temp_size_in_bytes
-        )
+        calls = 0 if op == "quantized_matmul" else None  # so many rows go to cuBLAS
+        compiled = host.compile(with_gradients(sample, host), *args, calls=calls)
+        return compiled.memory_analysis().temp_size_in_bytes
 
     usual, tenfold = (400, 1265) if op.startswith("triangle") else (4096, 40960)
     assert temporary(tenfold) <= 11 * temporary(usual)

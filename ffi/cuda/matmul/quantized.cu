@@ -166,9 +166,9 @@ struct QuantizedBlock {
     multiply(args, totals);
 
     constexpr int kSums = kRows * kQuantizedColumns;
-    // The swizzle puts the rows that a warp stores together in different banks.
+    // The rotation puts the rows that a warp stores together in different banks.
     const auto at = [](uint32_t warp, uint32_t row, uint32_t column) {
-      return 4 * (warp * kSums + row * kQuantizedColumns + (column ^ row / 2 % 4));
+      return 4 * (warp * kSums + row * kQuantizedColumns + (column + row / 2) % kQuantizedColumns);
     };
     const uint32_t own = warp_index();
     for_each_sum([&](int t, int q, int c, int r) {
