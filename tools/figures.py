@@ -92,6 +92,6 @@ def draw_chart(results: dict[str, Any], path: Path) -> None:
 
 
 if __name__ == "__main__":
-    manual = DOCS / "performance.md"
-    manual.write_text(with_tables(manual.read_text(), measured()))
-    draw_chart(measured(), DOCS / "speed.svg")
+    rows, manual = measured(), DOCS / "performance.md"
+    manual.write_text(with_tables(manual.read_text(), rows))
+    draw_chart(rows, DOCS / "speed.svg")

@@ -74,8 +74,8 @@ def design(length: int, is_ours: bool) -> Program:
 CLIENTS: dict[str, tuple[Callable[[int, bool], Program], Any, tuple[int, int]]] = {
     "monomer": (partial(alphafold2, "monomer"), voltur.colabfold, (2150, 1900)),
     "multimer": (partial(alphafold2, "multimer"), voltur.colabfold, (2450, 1950)),
-    "alphafold3": (alphafold3, voltur.alphafold3, (1800, 1400)),
-    "design": (design, voltur.colabdesign, (600, 550)),
+    "alphafold3": (alphafold3, voltur.alphafold3, (1800, 1450)),
+    "design": (design, voltur.colabdesign, (750, 450)),
 }
 
 

@@ -38,13 +38,10 @@ def computations(compiled: Compiled) -> dict[str, Computation]:
     }
 
 
-def _handlers(computation: Computation) -> set[str]:
-    return {x.target for x in computation.values() if x.target.startswith("voltur_")}
-
-
 def handlers(compiled: Compiled) -> set[str]:
     """The targets of the calls to voltur."""
-    return set().union(*map(_handlers, computations(compiled).values()))
+    targets = (x.target for body in computations(compiled).values() for x in body.values())
+    return {target for target in targets if target.startswith("voltur_")}
 
 
 def matmuls(compiled: Compiled) -> list[tuple[str, ...]]:

@@ -108,12 +108,8 @@ def changes(model: ModuleType, choose: Choose) -> Iterator[Change]:
     def takes(name: str, *arguments: str) -> bool:
         return loading.parameters(model, f"{name}.__call__") == [*arguments]
 
-    name = "inference_subbatch"
-    if loading.parameters(model, f"mapping.{name}")[:3] == [
-        "module",
-        "subbatch_size",
-        "batched_args",
-    ]:
+    name, first = "inference_subbatch", ["module", "subbatch_size", "batched_args"]
+    if loading.parameters(model, f"mapping.{name}")[:3] == first:
         theirs = installation.original(model.mapping, name)
         yield model.mapping, name, _in_large_subbatches(model, theirs, choose)
 
