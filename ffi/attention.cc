@@ -84,8 +84,9 @@ struct Common {
     problem.is_bfloat16 = dtype == Dtype::kBFloat16;
     problem.is_float32 = dtype == Dtype::kFloat32;
     problem.has_bias = bias.present();
-    problem.bias_is_aligned = bias.dtype() == dtype && !problem.is_float32 &&
-                              bias.size(3) == args.queries && chunked_bias;
+    problem.has_mixed_bias = dtype == Dtype::kFloat16 && args.bias_dtype == Dtype::kBFloat16;
+    problem.bias_is_aligned = (bias.dtype() == dtype || problem.has_mixed_bias) &&
+                              !problem.is_float32 && bias.size(3) == args.queries && chunked_bias;
     problem.bias_varies_by_batch = bias.size(1) > 1;
   }
 

@@ -17,13 +17,18 @@ using plan::kWarpN;
 constexpr size_t kCommonOperands = 3;
 
 struct Common {
-  Common(const Call& call, int64_t groups, int64_t width)
-      : call(call), x(call.operand(0, "x", 3, kHalfDtypes).required()), groups(groups) {
+  // The op's dtype is bfloat16 if x or the output is.
+  Common(const Call& call, int64_t groups, int64_t width, Dtype output_dtype)
+      : call(call),
+        x(call.operand(0, "x", 3, kHalfDtypes).required()),
+        groups(groups),
+        output_dtype(output_dtype) {
+    const Dtype dtype = x.dtype() == output_dtype ? output_dtype : Dtype::kBFloat16;
     const int64_t rows = x.size(1), depth = x.size(2);
     plan::require_within("x's width", depth, plan::kMaxAxis);
     require(depth % plan::kChunkElements == 0, "x's width must be a multiple of 8");
     require(width <= plan::kMaxAxis, "the output is too wide");
-    const Buffer residual = call.operand(1, "residual", 3, {x.dtype()});
+    const Buffer residual = call.operand(1, "residual", 3, {output_dtype});
     args = {
         x.expect({or_one(groups), {rows}, {depth}}).grouped<const Half>(),
         residual.expect({or_one(groups), {rows}, {width}}).grouped<const Half>(),
@@ -33,26 +38,28 @@ struct Common {
         static_cast<int>(depth),
         static_cast<int>(width),
         static_cast<float>(call.number("eps")),
-        x.dtype(),
+        dtype,
         0,
         0,
         {}};
   }
 
   Half* output(size_t index, int64_t width, bool channel_major) const {
-    const Buffer buffer = call.result(index, "output", 3, {x.dtype()});
+    const Buffer buffer = call.result(index, "output", 3, {output_dtype});
     if (channel_major) return buffer.expect({{groups}, {width}, {x.size(1)}}).data<Half>();
     require(width % plan::kChunkElements == 0, "the output's width must be a multiple of 8");
     return buffer.expect({{groups}, {x.size(1)}, {width}}).data<Half>();
   }
 
+  bool is_rescaled() const { return tensor_dtype(args.dtype) != args.dtype; }
+
   Buffer weights(size_t layer) const {
-    return call.operand(kCommonOperands + 2 * layer, "weights", 4, {tensor_dtype(x.dtype())})
+    return call.operand(kCommonOperands + 2 * layer, "weights", 4, {tensor_dtype(args.dtype)})
         .required();
   }
 
   PackedLayer layer(size_t index, int64_t n_tiles, int64_t depth) const {
-    const int64_t term_rows = tensor_dtype(x.dtype()) == x.dtype() ? 1 : 2;
+    const int64_t term_rows = is_rescaled() ? 2 : 1;
     const int64_t k_tiles = divide_up(depth, kBlockK);
     plan::require_within("a layer's size", n_tiles * kWarpN * k_tiles * kBlockK, plan::kMaxAxis);
     const Buffer packed = weights(index);
@@ -77,12 +84,15 @@ struct Common {
   const Call& call;
   Buffer x;
   int64_t groups;
+  Dtype output_dtype;
   ResidentAArguments args;
 };
 
 Common with_one_output(const Call& call) {
   const Buffer output = call.result(0, "output", 3, kHalfDtypes).required();
-  return {call, output.size(0), output.size(2)};
+  const Common common(call, output.size(0), output.size(2), output.dtype());
+  require(common.x.dtype() == output.dtype(), "the output must have x's dtype");
+  return common;
 }
 
 }  // namespace
@@ -95,7 +105,15 @@ void linear(const Call& call) {
   const Buffer output = call.result(0, "output", 3, kHalfDtypes);
   const Buffer side = call.result(2, "side output", 3, kHalfDtypes);
   const int64_t width = output.present() ? output.size(gated ? 1 : 2) : 0;
-  Common common(call, (output.present() ? output : side).required().size(0), width);
+  const Buffer first = (output.present() ? output : side).required();
+  Common common(call, first.size(0), width, first.dtype());
+  const bool fp16_x = common.x.dtype() != common.args.dtype;
+  const bool fp16_output = first.dtype() != common.args.dtype;
+  require(common.is_rescaled() || !(fp16_x || fp16_output), "the output must have x's dtype");
+  require(!(fp16_x && normalise), "a layer from float16 to bfloat16 does not normalise");
+  require(!(fp16_output && common.args.residual.data), "a residual must have x's dtype");
+  require(!side.present() || side.dtype() == common.x.dtype(),
+          "the side output must have x's dtype");
   Half* const second = common.output(1, width, gated);
   require(side.size(1) <= plan::kMaxSideChannels, "the side output is too wide");
   require(normalise || !(gated || side.present()), "a gated or a side layer must normalise");
@@ -107,11 +125,12 @@ void linear(const Call& call) {
   const int n_tiles = output_n_tiles * (second ? 2 : 1) + side.present();
   const plan::ResidentAPlan plan = plan::plan_linear(kLibraryArchitecture, common.groups,
                                                      common.x.size(1), depth, n_tiles, gated);
-  launch_linear(plan.launch,
-                {common.planned(plan, gated), common.layer(0, n_tiles, depth), second,
-                 common.output(2, side.size(1), true), output_n_tiles,
-                 static_cast<int>(side.size(1)), normalise, gated},
-                call.stream);
+  launch_linear(
+      plan.launch,
+      {common.planned(plan, gated), common.layer(0, n_tiles, depth), second,
+       side.expect({{common.groups}, {side.size(1)}, {common.x.size(1)}}).data<Half>(),
+       output_n_tiles, static_cast<int>(side.size(1)), normalise, gated, fp16_x, fp16_output},
+      call.stream);
 }
 
 // Two layers. The first is padded to whole turns of the block's warps.
@@ -131,22 +150,27 @@ void transition(const Call& call) {
       call.stream);
 }
 
-// The projection's layer, the gate's, and the product [group, its width, rows].
+// The projection's layer, the gate's, the product [group, its width, rows], and optionally its
+// scales [group, its width].
 void triangle_output(const Call& call) {
-  call.expect_counts(kCommonOperands + 5, 1);
+  call.expect_counts(kCommonOperands + 6, 1);
   const Common common = with_one_output(call);
   const ResidentAArguments& args = common.args;
   const Buffer product =
       call.operand(kCommonOperands + 4, "product", 3, {args.dtype, Dtype::kFloat32}).required();
   const int64_t product_width = plan::stored_channels(product.size(1));
   product.expect({or_one(common.groups), {product_width}, {common.x.size(1)}});
+  const Buffer scales = call.operand(kCommonOperands + 5, "scales", 2, {Dtype::kFloat32});
+  scales.expect({or_one(common.groups), {product_width}});
+  require(common.is_rescaled() || !scales.present(), "only rescaled bfloat16 takes scales");
   const plan::ResidentAPlan plan = plan::plan_triangle_output(
       kLibraryArchitecture, common.groups, common.x.size(1), product_width, args.depth, args.width);
   const int n_tiles = divide_up(args.width, kWarpN);
   launch_triangle_output(
       plan.launch,
-      {common.planned(plan), product.grouped_any(), static_cast<int>(product_width),
-       common.layer(0, n_tiles, product_width), common.layer(1, n_tiles, args.depth)},
+      {common.planned(plan), product.grouped_any(), scales.grouped<const float>(),
+       static_cast<int>(product_width), common.layer(0, n_tiles, product_width),
+       common.layer(1, n_tiles, args.depth)},
       call.stream);
 }
 

@@ -116,6 +116,18 @@ def as_on_old_cards() -> contextlib.ExitStack:
     return stack
 
 
+def as_it_comes() -> Any:
+    """But for tokamax's float32 gated kernel, which needs more shared memory than an H100 has."""
+    tokamax = importlib.import_module("tokamax")
+    theirs = tokamax.gated_linear_unit
+
+    def gate(x: Any, *args: Any, **options: Any) -> Any:
+        chosen = {"implementation": "xla"} if x.dtype == jnp.float32 else {}
+        return theirs(x, *args, **options | chosen)
+
+    return mock.patch.object(tokamax, "gated_linear_unit", gate)
+
+
 def prepared(workload: Any, tokens: int, way: str) -> tuple[Any, tuple[Any, ...]]:
     """A function, and its arguments but for the parameters, of which it gives the shapes."""
     haiku = importlib.import_module("haiku")
@@ -140,10 +152,8 @@ def compiled(workload: Any, tokens: int, way: str) -> tuple[Any, tuple[Any, ...]
     )
     args = jax.device_put((parameters, *rest))
     jax.clear_caches()
-    with contextlib.ExitStack() as stack:
-        if way != STOCK:
-            is_theirs = way in (LEGACY, EXACT)
-            stack.enter_context(as_on_old_cards() if is_theirs else voltur.alphafold3.install(way))
+    peers = {STOCK: as_it_comes, LEGACY: as_on_old_cards, EXACT: as_on_old_cards}
+    with peers[way]() if way in peers else voltur.alphafold3.install(way):
         # AlphaFold3's own manual turns XLA's Triton matmuls off too.
         jitted = jax.jit(function, compiler_options=COMPILER_OPTIONS[LEGACY])
         return jitted.lower(*args).compile(), args

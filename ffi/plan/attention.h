@@ -18,7 +18,13 @@ struct AttentionProblem {
   bool bias_varies_by_batch = false;
   bool is_bfloat16 = false;
   bool is_float32 = false;
+  bool has_mixed_bias = false;  // a bfloat16 one beside float16 arrays
 };
+
+// Modules that keep bfloat16 in float16 between their kernels leave the bias as it is.
+constexpr bool aligns_mixed_bias(Architecture architecture, Pass pass) {
+  return pass == Pass::kForward && !has_bfloat16(architecture);
+}
 
 // Whether the arrays reach the tensor cores as float16 times a power of two.
 constexpr bool is_rescaled(Architecture architecture, const AttentionProblem& problem) {
@@ -73,9 +79,11 @@ inline AttentionTiles choose_tiles(Architecture architecture, Pass pass,
   const int fast = table.find(pass, head_dim, problem.has_bias ? kAligned : kNone);
   if (fast < 0 || problem.needs_general_path) return general;
   const AttentionTiles tiles = table.tiles(fast, rescaled);
-  const bool suits = problem.has_bias ? problem.bias_is_aligned &&
-                                            !(tiles.batch_rows > 1 && problem.bias_varies_by_batch)
-                                      : keeps_order(problem.scale) && tiles.depth <= general.depth;
+  const bool aligned =
+      problem.bias_is_aligned && (!problem.has_mixed_bias || aligns_mixed_bias(architecture, pass));
+  const bool suits = problem.has_bias
+                         ? aligned && !(tiles.batch_rows > 1 && problem.bias_varies_by_batch)
+                         : keeps_order(problem.scale) && tiles.depth <= general.depth;
   return suits ? tiles : general;
 }
 

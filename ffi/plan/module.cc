@@ -45,11 +45,11 @@ NB_MODULE(_plan, m) {
 
   nb::class_<AttentionProblem>(m, "Attention")
       .def(nb::init<int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, float,
-                    bool, bool, bool, bool, bool, bool>(),
+                    bool, bool, bool, bool, bool, bool, bool>(),
            "groups"_a, "batch"_a, "heads"_a, "key_heads"_a, "queries"_a, "keys"_a, "key_dim"_a,
            "value_dim"_a, "scale"_a = 1.0f, "needs_general_path"_a = false, "has_bias"_a = false,
            "bias_is_aligned"_a = false, "bias_varies_by_batch"_a = false, "is_bfloat16"_a = false,
-           "is_float32"_a = false)
+           "is_float32"_a = false, "has_mixed_bias"_a = false)
       .def("launches",
            [](const AttentionProblem& problem, int sm, bool backward) {
              const auto launch = [&](Pass pass) {

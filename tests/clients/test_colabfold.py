@@ -36,6 +36,18 @@ def test_an_evoformer_block_runs_on_our_kernels(kernels, extra_msa):
     assert model.error(block(), expected, "msa") < 3e-3
 
 
+def test_a_bfloat16_block_converts_nothing_between_its_kernels(legacy):
+    model = Evoformer(21, 12)
+    expected = model.compile("float32")[0]()
+    with colabfold.install(legacy.name):
+        block, program = model.compile("bfloat16", kernels=True)
+    assert "_attention_v" in program
+    assert "prepare_keys" not in program
+    stock = model.compile("bfloat16")[0]()
+    for track in ("pair", "msa"):
+        assert model.error(block(), expected, track) < model.error(stock, expected, track) < 2e-2
+
+
 def real_calls(draw):
     """(selector, its arguments, a call at few rows, the handler) for each width in the networks."""
     for depth, heads in [(64, 4), (64, 8), (128, 4), (256, 8)]:

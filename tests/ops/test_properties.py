@@ -3,6 +3,7 @@
 `--stress N` runs N times as many.
 """
 
+import dataclasses
 from random import Random
 
 import jax
@@ -298,7 +299,7 @@ def test_fused_layers(kernels, random, draw):
     kernels.check_sample(random.choice(samples)())
 
 
-@seeded(2)
+@seeded(4)
 def test_triangles(kernels, random, draw):
     sizes, options = (size(random, 6, 20), width(random, 72)), {"add_input": random.random() < 0.5}
     if random.random() < 0.5:
@@ -307,7 +308,7 @@ def test_triangles(kernels, random, draw):
     else:
         way = random.choice(["outgoing", "incoming"])
         sample = draw.triangle_multiplication(*sizes, width(random, 72), direction=way, **options)
-    kernels.check_sample(sample)
+    kernels.check_sample(dataclasses.replace(sample, forward_only=random.random() < 0.5))
 
 
 @seeded(2)

@@ -3,6 +3,7 @@
 usage: record.py LIBRARY check|tiny > FILE, for the calls of `voltur check` or a few tiny ones.
 """
 
+import dataclasses
 import sys
 
 import jax
@@ -74,6 +75,8 @@ def tiny():
         half.ln_gated_dual_proj(5, 16, 8),
         half.transition(5, 16, 24),
         brain.trimul_epilogue_ln(5, 16, 24),
+        dataclasses.replace(brain.triangle_multiplication(3, 16, 8), forward_only=True),
+        dataclasses.replace(brain.triangle_attention(12, 16, 8), forward_only=True),
         half.opm_update(5, 16, 2, 128),
         half.morpho_attention(5, 16, 2, 8),
         half.pre(3, 2, 8),

@@ -16,7 +16,7 @@ class Bias {
   static constexpr plan::AttentionTiles kTiles = Config::kTiles;
   static constexpr bool kBwdDkv = kTiles.pass == Pass::kBwdDkv;
   static constexpr int kStep = kTiles.step;
-  using Tile = SwizzledTile<typename Config::Stored, kBwdDkv ? kStep : kTiles.rows(),
+  using Tile = SwizzledTile<typename Config::BiasElement, kBwdDkv ? kStep : kTiles.rows(),
                             kBwdDkv ? kTiles.rows() : kStep>;
 
  public:

@@ -27,11 +27,17 @@ template <Pass kPass, int kHeadDim, BiasPath kBias, class StoredType>
 struct PlannedAttention {
   using Stored = StoredType;
   using Element = TensorElement<Stored>;
+  using BiasElement = Stored;  // of an aligned bias
   static constexpr bool kRescaled = kIsRescaled<Stored>;
   static constexpr plan::AttentionTiles kTiles =
       kCardTiles.attention.tiles(kCardTiles.attention.find(kPass, kHeadDim, kBias), kRescaled)
           .trimmed(kHeadDim);
   static_assert(kTiles.shared_bytes() <= plan::planned_card(kArchitecture).shared_bytes);
+};
+
+template <class Planned>
+struct WithMixedBias : Planned {
+  using BiasElement = BFloat;
 };
 
 template <Pass kPass, int kHeadDim, BiasPath kBias, class Arguments, class Choose>
@@ -41,6 +47,10 @@ void launch_instance(const plan::AttentionPlan& plan, const Arguments& args, Str
     return choose(PlannedAttention<kPass, kHeadDim, kBias, decltype(type)>{});
   };
   if constexpr (kBias == BiasPath::kAligned) {
+    if constexpr (plan::aligns_mixed_bias(kArchitecture, kPass)) {
+      using Mixed = WithMixedBias<PlannedAttention<kPass, kHeadDim, kBias, Half>>;
+      if (args.bias_dtype != args.dtype) return launch(choose(Mixed{}), plan.launch, stream, args);
+    }
     launch(dispatch_dtype<Half, BFloat>(args.dtype, instance), plan.launch, stream, args);
   } else {
     launch(dispatch_instance(args.dtype, instance), plan.launch, stream, args);

@@ -10,7 +10,7 @@ import jax
 
 from voltur._clients import alphafold2_layers, haiku_modules, loading
 from voltur._clients.haiku_modules import Layer
-from voltur._ops.alphafold import outer_product
+from voltur._ops.alphafold import outer_product, pipelines
 from voltur._rewrite import installation
 from voltur._rewrite.installation import Change
 
@@ -18,6 +18,10 @@ from voltur._rewrite.installation import Change
 Choose = Callable[[Any, Any], dict[str, Any] | None]
 
 SUBBATCH_BYTES = 64 * 2**20
+_PIPELINES = (
+    *("MSARowAttentionWithPairBias", "MSAColumnAttention"),
+    *("TriangleAttention", "TriangleMultiplication"),
+)
 
 
 def _outer_product_mean(model: ModuleType, choose: Choose) -> Any:
@@ -58,6 +62,17 @@ def _with_layer(base: Any, layer: Layer, choose: Choose) -> Any:
         return layer(module, chosen["implementation"], x, *rest, add_input=residual is x)
 
     return haiku_modules.subclass(base, ours)
+
+
+def _for_bfloat16(choose: Choose) -> Choose:
+    """Only a whole module can keep bfloat16 in float16 between its kernels."""
+
+    def chosen(config: Any, dtype: Any) -> dict[str, Any] | None:
+        keyword = choose(config, dtype)
+        gains = keyword and pipelines.gains_from_fp16("ColabFold", keyword["implementation"], dtype)
+        return keyword if gains else None
+
+    return chosen
 
 
 def _adding_in_the_kernels(theirs: Callable[..., Any], classes: tuple[Any, ...]) -> Any:
@@ -116,6 +131,14 @@ def changes(model: ModuleType, choose: Choose) -> Iterator[Change]:
     leading = "self", "act", "mask", "is_training"
     if takes("OuterProductMean", *leading, "residual") and hasattr(model, "OPM_REASSOCIATE_ROWS"):
         yield model, "OuterProductMean", _outer_product_mean(model, choose)
+    for name in _PIPELINES:
+        layer = alphafold2_layers.LAYERS["modules", name]
+        if takes(name, *haiku_modules.arguments(layer, required=True), "is_training", "residual"):
+            yield (
+                model,
+                name,
+                _with_layer(installation.original(model, name), layer, _for_bfloat16(choose)),
+            )
     if not takes("OuterProductMean", *leading) or hasattr(model.fused_ops, "transition"):
         return
 

@@ -1,5 +1,6 @@
 """Small calls that between them reach every kernel, for `voltur check` and `voltur doctor`."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -44,6 +45,7 @@ def samples() -> dict[str, Sample]:
         attention(f"dim {dim}, causal", (139, 104), dim, "float16", None, is_causal=True)
         if dim <= 64:
             attention(f"dim {dim}, bias", (139, 104), dim, "float16", "float16")
+            attention(f"dim {dim}, bfloat16 bias", (70, 40), dim, "float16", "bfloat16", True)
         if dim >= 32:
             attention(f"dim {dim}, mask per query", (139, 104), dim, "float16", "float32")
     everything: dict[str, Any] = {
@@ -125,6 +127,8 @@ def samples() -> dict[str, Sample]:
                 [40], 37, dims=(192, 136), stored="int8"
             ),
         }
+    for name in ("triangle multiplication, bfloat16", "triangle attention, bfloat16"):
+        found[f"{name}, inference"] = dataclasses.replace(found[name], forward_only=True)
     for dtype, stored in [
         ("float16", None),
         ("bfloat16", None),

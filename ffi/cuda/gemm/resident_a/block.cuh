@@ -46,7 +46,7 @@ class ResidentABlock {
 
   // Rounds an accumulator, adds the residual and writes them. live(piece) gives the bits of each
   // 32 rows.
-  template <class Live>
+  template <class Result = Stored, class Live>
   VOLTUR_DEVICE void store(const WarpAccumulator<kRows>& acc, const FragmentLayout& layout,
                            const StagingTile& tile, Half* output, int n_tile, Live live) const {
     constexpr int kFragments = StagingTile::kRows / kFragment;
@@ -55,9 +55,9 @@ class ResidentABlock {
 #pragma unroll
     for (int piece = 0; piece < kRows / StagingTile::kRows; ++piece) {
       const int row = piece * StagingTile::kRows;
-      AddResidual<Stored, StagingTile, kWarpSize> residuals;
+      AddResidual<Result, StagingTile, kWarpSize> residuals;
       if (has_residual()) residuals.fetch(residual(row, n_tile));
-      layout.store<Stored>([&](auto put) {
+      layout.store<Result>([&](auto put) {
 #pragma unroll
         for (int n = 0; n < kFragments * kFragmentsN; ++n) {
           const int r = n / kFragmentsN, c = n % kFragmentsN;

@@ -29,7 +29,8 @@ class LinearWarp {
       const LinearWarp again(args);  // which costs less than the registers for its addresses
       again.block_.prefetch_residual(n_tile + args.n_warps);
       again.combine(acc, n_tile, layout.afresh());
-      again.store(acc, n_tile, layout);
+      kIsRescaled<Stored>&& args.fp16_output ? again.template store<Half>(acc, n_tile, layout)
+                                             : again.template store<Stored>(acc, n_tile, layout);
     }
     if (!kGated && args.side_output != nullptr) LinearWarp(args).side_gemm(layout.afresh());
   }
@@ -58,8 +59,10 @@ class LinearWarp {
     with_rows<kRows>(block_.x(), args_.n_warps, [&](const auto& rows) {
       if (kGated || args_.normalise) {
         rows.template commit_normalised<TensorElement<Stored>>(resident_a(), args_.eps);
-      } else {
-        rows.commit(resident_a(), [&](uint32_t row, float scale) {
+      } else if (!kIsRescaled<Stored> || args_.fp16_x) {
+        rows.commit(resident_a());
+      } else if constexpr (kIsRescaled<Stored>) {
+        rows.commit_rescaled(resident_a(), [&](uint32_t row, float scale) {
           shared_store(row_entry(row) + 4, as_first_scale(scale));
         });
       }
@@ -84,7 +87,7 @@ class LinearWarp {
 
   VOLTUR_DEVICE void combine(Accumulator& acc, int n_tile, const FragmentLayout& layout) const {
     BiasAndScale<Stored, kGated> terms(args_.layer, block_.group(), n_tile, layout);
-    if (kIsRescaled<Stored> && !kGated && !args_.normalise) {
+    if (kIsRescaled<Stored> && !kGated && !args_.normalise && !args_.fp16_x) {
       scale_rows(acc, 1, layout);
       terms.follow_row_scales();
     }
@@ -97,15 +100,17 @@ class LinearWarp {
     if (has_mask_but(1)) scale_rows(acc, 0, layout);
   }
 
+  template <class Result>
   VOLTUR_DEVICE void store(const Accumulator& acc, int n_tile, const FragmentLayout& layout) const {
     const bool second = n_tile >= args_.output_n_tiles;
     Half* output = second ? args_.second_output : args_.output;
     if (second) n_tile -= args_.output_n_tiles;
     if constexpr (kGated) {
-      store_channel_major(acc, layout,
-                          channel_major(output, args_.width).from(n_tile * kFragment, 0));
+      store_channel_major<Result>(acc, layout,
+                                  channel_major(output, args_.width).from(n_tile * kFragment, 0));
     } else {
-      block_.store(acc, layout, staging(warp_), output, n_tile, [](int) { return ~0u; });
+      block_.template store<Result>(acc, layout, staging(warp_), output, n_tile,
+                                    [](int) { return ~0u; });
     }
   }
 
@@ -145,11 +150,12 @@ class LinearWarp {
     }
   }
 
+  template <class Result>
   VOLTUR_DEVICE void store_channel_major(const Accumulator& acc, const FragmentLayout& layout,
                                          const Matrix<Half>& target) const {
     using Tile = FragmentTile<kFragment, StagingTile::kColumns>;
     const auto tile = [&](int half) { return Tile{staging(warp_).base + half * Tile::kBytes}; };
-    layout.store<Stored>([&](auto put) {
+    layout.store<Result>([&](auto put) {
 #pragma unroll
       for (int r = 0; r < Accumulator::kFragments; ++r) {
         put(acc.fragment[r][0], tile(r / 2), 0, r % 2 * kFragment);

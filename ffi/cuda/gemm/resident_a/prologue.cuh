@@ -63,6 +63,20 @@ class ResidentARows {
     }
   }
 
+  // For float32.
+  VOLTUR_DEVICE void scale_columns(const float* scales) {
+#pragma unroll
+    for (int n = 0; n < 2 * kKTiles; ++n) {
+      const int k_tile = n / 2, first = n % 2 * 4;
+      if (column(k_tile) >= depth_) continue;
+      const auto factors = global_load<Vector<float, 4>>(scales + column(k_tile) + first);
+#pragma unroll
+      for (int i = 0; i < kRows * 4; ++i) {
+        runs_[i / 4][k_tile].element[first + i % 4] *= factors.element[i % 4];
+      }
+    }
+  }
+
   template <class Element, class Resident>
   VOLTUR_DEVICE void commit_normalised(const Resident& resident_a, float eps) const {
     bool in_range = true;
@@ -88,23 +102,28 @@ class ResidentARows {
     }
   }
 
-  // As they are. Where they must be rescaled, this calls note(row, its scale).
+  // As they are.
+  template <class Resident>
+  VOLTUR_DEVICE void commit(const Resident& resident_a) const {
+#pragma unroll
+    for (int n = 0; n < kRows * kKTiles; ++n) {
+      put(resident_a, n / kKTiles, n % kKTiles, runs_[n / kKTiles][n % kKTiles]);
+    }
+  }
+
+  // bfloat16 as float16. Calls note(row, its scale).
   template <class Resident, class Note>
-  VOLTUR_DEVICE void commit(const Resident& resident_a, Note note) const {
+  VOLTUR_DEVICE void commit_rescaled(const Resident& resident_a, Note note) const {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      float amax = 0;
-      if constexpr (kIsRescaled<T>) {
-        AmaxFinder finder;
+      AmaxFinder finder;
 #pragma unroll
-        for (const Run& run : runs_[row]) finder.add(run);
-        amax = finder.amax(kLanes);
-        if (column(0) == 0) note(first_row_ + row, amax / kFp16Amax);
-      }
+      for (const Run& run : runs_[row]) finder.add(run);
+      const float amax = finder.amax(kLanes);
+      if (column(0) == 0) note(first_row_ + row, amax / kFp16Amax);
 #pragma unroll
       for (int k_tile = 0; k_tile < kKTiles; ++k_tile) {
-        const Chunk chunk = runs_[row][k_tile];
-        put(resident_a, row, k_tile, kIsRescaled<T> ? rescaled(chunk, amax) : chunk);
+        put(resident_a, row, k_tile, rescaled(runs_[row][k_tile], amax));
       }
     }
   }

@@ -35,6 +35,8 @@ struct LinearArguments : ResidentAArguments {
   Half* side_output;               // [group, side_width, rows]
   int output_n_tiles, side_width;  // the first is that of one output
   bool normalise, gated;
+  // Where bfloat16 is rescaled, one side of the layer may be float16. The side output never is.
+  bool fp16_x, fp16_output;
 };
 
 struct TransitionArguments : ResidentAArguments {
@@ -43,7 +45,8 @@ struct TransitionArguments : ResidentAArguments {
 };
 
 struct TriangleOutputArguments : ResidentAArguments {
-  Grouped<AnyArray> product;  // [product_width, rows], float32 or x's dtype
+  Grouped<AnyArray> product;             // [product_width, rows], float32 or x's dtype
+  Grouped<const float*> product_scales;  // one for each of its channels, or null
   int product_width;
   PackedLayer projection, gate;
 };

@@ -60,6 +60,9 @@ triangle_output_kernel(const TriangleOutputArguments args) {
     rows.fetch_transposed(
         Matrix<const T>{data, args.rows, args.product_width, args.rows}.from(0, block.first_row()));
     x_rows.template commit_normalised<Element>(x, args.eps);
+    if (kIsRescaled<Stored> && args.product_scales.data != nullptr) {
+      rows.scale_columns(args.product_scales.data + group * args.product_scales.group_stride);
+    }
     rows.template commit_normalised<Element>(product, args.eps);
   };
   args.product.data.dtype == Dtype::kFloat32 ? load_a(float{}) : load_a(Stored{});

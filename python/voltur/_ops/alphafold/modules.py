@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from voltur import _plan
-from voltur._ops.alphafold import fused
+from voltur._ops.alphafold import fused, pipelines
 from voltur._ops.common import checks
 from voltur._ops.common.shapes import Shapes
-from voltur._ops.gemm.contraction import Contraction, Factors
 from voltur._runtime import call, dispatch, precisions
 from voltur._runtime.batching import present
 
@@ -151,27 +150,31 @@ def triangle_multiplication(
     s = Shapes()
     x, norm = s.normalised(x, scale, offset, "... N N depth")
     width = "depth" if add_input else "width"
-    s.sizes["2*inner"] = 2 * len(s.weights("wo", wo, f"inner {width}"))
-    wp = s.weights("wp", wp, "depth 2*inner")
-    center_scale = s.optional("center_scale", center_scale, "inner")
-    center_offset = s.optional("center_offset", center_offset, "inner")
-    output_wg = s.weights("output_wg", output_wg, f"depth {width}")
-    output_bg = s.optional("output_bg", output_bg, width)
+    wo = s.weights("wo", wo, f"inner {width}")
+    s.sizes["2*inner"] = 2 * len(wo)
+    center = (
+        s.optional("center_scale", center_scale, "inner"),
+        s.optional("center_offset", center_offset, "inner"),
+    )
+    layers = (
+        fused.fold(*norm, s.weights("wp", wp, "depth 2*inner"), s.optional("bp", bp, "2*inner")),
+        fused.fold(*norm, s.weights("wg", wg, "depth 2*inner"), s.optional("bg", bg, "2*inner")),
+        fused.fold(*center, wo, s.optional("bo", bo, width)),
+        fused.fold(
+            *norm,
+            s.weights("output_wg", output_wg, f"depth {width}"),
+            s.optional("output_bg", output_bg, width),
+        ),
+    )
     implementation = _chosen("triangle_multiplication", implementation, x)
-    product = Contraction(*(("cik", "cjk") if outgoing else ("ckj", "cki")), "cij", widens=True)
+    pipeline = pipelines.TriangleMultiplication(
+        outgoing, checks.epsilon(eps), bool(add_input), implementation
+    )
 
     def module(x: jax.Array, mask: jax.Array | None) -> jax.Array:
-        sides = fused.ln_gated_dual_proj(
-            x, *norm, wp, bp, wg, bg, mask, eps=eps, implementation=implementation
-        )
-        (z,) = call.run(product, implementation, Factors(*sides))
-        return fused.trimul_epilogue_ln(
-            *(z, x, *norm, center_scale, center_offset),
-            *(wo, bo, output_wg, output_bg, _live(mask, x) if zeroes else None),
-            eps=eps,
-            add_input=add_input,
-            implementation=implementation,
-        )
+        live = _live(mask, x) if zeroes else None
+        operands = pipelines.MultiplicationOperands(x, mask, live, *layers)
+        return pipelines.run("triangle_multiplication", pipeline, operands)
 
     return _over_planes(module, x, checks.row_mask("mask", mask, x.shape[:-1]))
 
@@ -205,8 +208,7 @@ def self_attention(
     s = Shapes()
     x, norm = s.normalised(x, scale, offset, "X Y depth")
     named = {"wq": wq, "wk": wk, "wv": wv} | ({} if wg is None else {"wg": wg})
-    w = jnp.stack([s.weights(name, value, "depth heads dim") for name, value in named.items()])
-    slots, _, heads, dim = w.shape
+    w = jnp.stack([s.weights(name, value, "depth heads dim") for name, value in named.items()], 1)
     wo = s.weights("wo", wo, "heads dim depth" if add_input else "heads dim width")
     bg = s.optional("bg", bg, "heads dim")
     if bg is not None and wg is None:
@@ -219,27 +221,25 @@ def self_attention(
         if live is not None:  # a dead pair still biases the live pairs that share its two residues
             used = live.any(1 if column else 0)
             needed = live | (used[:, None] & used[None])
-    p, own = fused.ln_projection(
-        *(x, *norm, jax.lax.collapse(w, 2), wb, needed),
-        bias=None if bg is None else jnp.pad(bg.reshape(-1), (3 * heads * dim, 0)),
-        eps=eps,
-        implementation=implementation,
-    )
-    output = fused.packed_attention(
-        present(p).reshape(*x.shape[:2], slots, heads, dim),
-        bias if own is None else own.swapaxes(1, 2) if column and transposes_bias else own,
-        visible.T if column and visible is not None else visible,
-        sm_scale=max(dim, 1) ** -0.5,
-        column=column,
-        trim=zeroes,
-        implementation=implementation,
-    )
-    return fused.output_projection(
-        *(jax.lax.collapse(output, 2), jax.lax.collapse(wo, 0, 2)),
+    gate_bias = None if bg is None else jnp.pad(bg.reshape(-1), (3 * bg.size, 0))
+    operands = pipelines.AttentionOperands(
+        *(x, needed, visible, live),
+        fused.fold(*norm, jax.lax.collapse(w, 1), gate_bias),
+        None if wb is None else fused.fold(*norm, wb),
+        s.optional("bias", bias, "heads X X" if column else "heads Y Y"),
+        wo,
         s.optional("bo", bo, "depth" if add_input else "width"),
-        *(x if add_input else None, live),
-        implementation=implementation,
     )
+    pipeline = pipelines.SelfAttention(
+        len(named),
+        column,
+        transposes_bias,
+        zeroes,
+        checks.epsilon(eps),
+        bool(add_input),
+        implementation,
+    )
+    return pipelines.run("self_attention", pipeline, operands)
 
 
 @call.on_behalf_of("triangle_attention")

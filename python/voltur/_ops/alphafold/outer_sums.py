@@ -65,7 +65,7 @@ class OuterSums:
         if left.dtype == jnp.float32:
             (outer,) = OUTER.forward(library, Factors(left, right))
             return (contract(library, "bced,cef->bdf", outer, weights, left.dtype),)
-        if not scaling.is_needed(left, library):
+        if not scaling.is_needed(left.dtype, library):
             return self.reference(operands)
         # The outer products are the largest array by far. Sides this small keep them within
         # float16, so that they need no pass of their own.

@@ -32,7 +32,8 @@ class OuterUpdate(Composite[UpdateOperands, tuple[jax.Array]]):
     def composed(self, layers: Layers, operands: UpdateOperands) -> tuple[jax.Array]:
         x, w, bias, factors, residual = operands
         y = layers.linear(x, jax.lax.collapse(w, 1), None).reshape(len(x), *w.shape[1:])
-        return (finished(y if bias is None else y + checks.wide(bias), x, factors, residual),)
+        y = y if bias is None else y + checks.wide(bias)
+        return (finished(y, x.dtype, factors, residual),)
 
     def axes(self, operands: UpdateOperands) -> OpAxes:
         result = ("rows", "spans", None)

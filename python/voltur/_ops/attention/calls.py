@@ -48,7 +48,7 @@ class Calls:
         self.problem = settings.problem(x)
         heads, queries, _ = settings.sizes(x.query)
         self.rows, self.keys = (settings.batch(x.query), heads, queries), settings.sizes(x.key)[1]
-        self.needs_fp16 = scaling.is_needed(x.query, library)
+        self.needs_fp16 = scaling.is_needed(x.query.dtype, library)
         self.converts = self.needs_fp16 and _plan.fills_a_tile(queries, self.keys)
 
     def _call(

@@ -60,7 +60,7 @@ class MorphoProjection(Composite[MorphoOperands, tuple[jax.Array, ...]]):
         given, w_phi, w_v, gates = operands
         x, span = given.reshape(-1, len(w_v)), _plan.single_span(library.sm)
         # The values need no epilogue, so cuBLAS is faster at them, unless they must be rescaled.
-        own = (w_phi, w_v) if scaling.is_needed(x, library) else (w_phi,)
+        own = (w_phi, w_v) if scaling.is_needed(x.dtype, library) else (w_phi,)
         weights = jnp.concatenate([padding.pad_to_multiple(w, 1, span) for w in own], 1)
         arrays = (*scaling.in_spans(library, x, weights.reshape(len(w_v), -1, span)), gates)
         kinds = [((len(x), w.shape[1]), x.dtype) for w in (w_phi, *own)]

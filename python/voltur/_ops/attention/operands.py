@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from voltur import _plan
 from voltur._runtime import devices
-from voltur._runtime.batching import Maybe
+from voltur._runtime.batching import Maybe, present
 
 # In the order of kOrders in ffi/attention_layout.h: where the batch, the heads and the rows lie.
 LAYOUTS = {"seq": (0, 2, 1), "heads": (0, 1, 2), "columns": (1, 2, 0)}
@@ -87,11 +87,11 @@ class Settings:
         return x.shape[heads - 4], x.shape[rows - 4], x.shape[-1]
 
     def stored_bias_keys(self, x: Operands) -> int | None:
-        """The bias's row length in the kernel, if it is a matrix of query's 16-bit dtype."""
+        """The bias's row length in the kernel, if it is a matrix that the aligned path may take."""
         scores = (self.sizes(x.query)[1], self.sizes(x.key)[1])
-        if x.bias is None or x.bias.dtype != x.query.dtype or x.bias.shape[2:] != scores:
+        if x.bias is None or x.bias.shape[2:] != scores or x.query.dtype == jnp.float32:
             return None
-        if x.bias.dtype == jnp.float32:
+        if x.bias.dtype not in (x.query.dtype, jnp.bfloat16):
             return None
         return _plan.stored_bias_keys(scores[1], x.bias.size, x.query.size)
 
@@ -126,6 +126,7 @@ class Settings:
             bias_varies_by_batch=x.bias is not None and len(x.bias) > 1,
             is_bfloat16=x.query.dtype == jnp.bfloat16,
             is_float32=x.query.dtype == jnp.float32,
+            has_mixed_bias=pitch is not None and present(x.bias).dtype != x.query.dtype,
         )
 
     def bias_gradient_splits(self, x: Operands, bias: jax.Array, sm: int) -> int:

@@ -27,6 +27,7 @@ class PackedOperands(NamedTuple):
     bias: Maybe  # [heads, S, S]
     mask: Maybe  # over keys, [batch, S]
     gate_bias: Maybe  # [heads, dim]
+    scale: Maybe = None  # as in Operands. It has no gradient
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class PackedAttention:
         return Attention(self.scale, layout, 0, reach, reach, self.statistics)
 
     def _unpacked(self, operands: PackedOperands, in_place: bool = True) -> Operands:
-        packed, bias, mask, _ = operands
+        packed, bias, mask, _, scale = operands
         in_place &= packed.shape[-1] == _plan.stored_head_dim(packed.shape[-1])
         lengths = None
         if mask is not None:
@@ -60,11 +61,11 @@ class PackedAttention:
             Slot(packed, i).as_array() if in_place else packed[:, :, i] for i in range(GATE)
         )
         bias = None if bias is None else bias[None]
-        return Operands(query, key, value, bias, mask, lengths, lengths)
+        return Operands(query, key, value, bias, mask, lengths, lengths, scale=scale)
 
     def _gate(self, operands: PackedOperands) -> jax.Array:
         """Its logits."""
-        packed, _, _, bias = operands
+        packed, bias = operands.packed, operands.gate_bias
         logits = checks.wide(packed[:, :, GATE])
         return logits if bias is None else logits + checks.wide(bias)
 
@@ -100,7 +101,7 @@ class PackedAttention:
         return self._attention(self.column).plan(x, sm, backward)
 
     def forward(self, library: Library, operands: PackedOperands) -> tuple[jax.Array, ...]:
-        packed, _, _, bias = operands
+        packed, bias = operands.packed, operands.gate_bias
         calls = Calls(self._attention(self.column), library, self._unpacked(operands))
         has_gate = packed.shape[2] > GATE and (bias is None or bias.dtype == packed.dtype)
         if has_gate and isinstance(calls.given.query, Slot) and calls.takes_gate():
@@ -117,7 +118,7 @@ class PackedAttention:
         cotangents: tuple[jax.Array, ...],
         wanted: Wanted,
     ) -> Gradients:
-        packed, _, _, gate_bias = operands
+        packed, gate_bias = operands.packed, operands.gate_bias
         cotangent, has_gate = cotangents[0], packed.shape[2] > GATE
         calls = Calls(self._attention(self.column), library, self._unpacked(operands))
         # The gate moves from one factor of delta to the other, so the gated output serves.

@@ -2,16 +2,17 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from voltur import _plan
 from voltur._runtime.batching import Arrays
 from voltur._runtime.loader import Library
 
 
-def is_needed(x: jax.Array, library: Library) -> bool:
+def is_needed(dtype: DTypeLike, library: Library) -> bool:
     """Whether it goes to the tensor cores as float16 times a power of two."""
     lacking = (jnp.float32,) if _plan.has_bfloat16(library.sm) else (jnp.float32, jnp.bfloat16)
-    return x.dtype in lacking
+    return dtype in lacking
 
 
 def amax(x: jax.Array, axis: int | tuple[int, ...] | None = None) -> jax.Array:
@@ -41,7 +42,7 @@ def restored(product: jax.Array, first: jax.Array, second: jax.Array) -> jax.Arr
 
 def in_spans(library: Library, x: jax.Array, weights: jax.Array) -> Arrays:
     """The first operands of a product with one matrix; see ffi/single_gemm.cc."""
-    if not is_needed(x, library):
+    if not is_needed(x.dtype, library):
         return x, weights, None, None
     (x, row_scales), (weights, scales) = to_fp16(x, 1), to_fp16(weights, 0)
     return x, weights, row_scales, scales

@@ -85,8 +85,10 @@ class Layers:
         return y if bias is None else y + checks.wide(bias)
 
 
-def finished(y: jax.Array, x: jax.Array, mask: Maybe = None, residual: Maybe = None) -> jax.Array:
-    """mask * y + residual, in x's dtype."""
+def finished(
+    y: jax.Array, dtype: DTypeLike, mask: Maybe = None, residual: Maybe = None
+) -> jax.Array:
+    """mask * y + residual."""
     if mask is not None:
         mask = mask[..., None]
         if mask.dtype == jnp.bool_:
@@ -94,7 +96,7 @@ def finished(y: jax.Array, x: jax.Array, mask: Maybe = None, residual: Maybe = N
         else:  # a zero hides inf and NaN too, yet keeps its own gradient
             hidden = jax.lax.stop_gradient(jnp.where(jnp.isfinite(y), y, 0))
             y = jnp.where(mask != 0, y, hidden) * checks.wide(mask)
-    return (y if residual is None else y + checks.wide(residual)).astype(x.dtype)
+    return (y if residual is None else y + checks.wide(residual)).astype(dtype)
 
 
 Operands = TypeVar("Operands", bound=NamedTuple)

@@ -167,7 +167,7 @@ def _with_scales(library: Library, stored: GatedOperands) -> Arrays:
     """The same, then the scales of x's rows and of the weights' channels if they are rescaled."""
     x, wp, bp, wg, bg, mask = stored
     row_scales = weight_scales = None
-    if scaling.is_needed(x, library):
+    if scaling.is_needed(x.dtype, library):
         if not _plan.rescales_rows(x.shape[1]):
             x, row_scales = scaling.to_fp16(x, axis=1)
         (wp, wg), weight_scales = scaling.to_fp16(jnp.stack([wp, wg]), axis=1)

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from voltur import _plan
 from voltur._ops.common import padding, scaling
@@ -17,6 +18,16 @@ Layer = tuple[jax.Array, jax.Array]  # float32 weights [depth, channels], and bi
 def layer(weights: jax.Array, bias: jax.Array | None) -> Layer:
     weights = weights.astype(jnp.float32)
     return weights, jnp.zeros_like(weights[0]) if bias is None else bias.astype(jnp.float32)
+
+
+def bound(whole: Layer) -> jax.Array:
+    """On each channel, for a normalised row: its magnitudes add up to no more than their number."""
+    weights, bias = whole
+    return len(weights) * scaling.amax(weights, 0) + jnp.abs(bias)
+
+
+def divided(whole: Layer, scales: jax.Array) -> Layer:
+    return whole[0] / scales, whole[1] / scales
 
 
 def in_n_tiles(whole: Layer, parts: int = 1, step: int = _plan.WARP_N) -> Layer:
@@ -40,16 +51,16 @@ def in_turns(first: Layer, second: Layer) -> Layer:
 
 
 def packed(
-    library: Library, x: jax.Array, whole: Layer, channel_major: bool = False
+    library: Library, dtype: DTypeLike, whole: Layer, channel_major: bool = False
 ) -> tuple[jax.Array, jax.Array]:
-    """The weights and the terms of a layer of whole N tiles that is to multiply x."""
+    """The weights and the terms of a layer of whole N tiles, for an op in this dtype."""
     weights, *terms = whole
     weights = padding.pad_to_multiple(weights, 0, _plan.BLOCK_K)
-    if scaling.is_needed(x, library):
+    if scaling.is_needed(dtype, library):
         weights, scales = scaling.to_fp16(weights, axis=0)
         terms.append(scales)
     else:
-        weights = weights.astype(x.dtype)
+        weights = weights.astype(dtype)
     return in_fragments(library, weights, _plan.WARP_N, channel_major), jnp.stack(terms)
 
 
@@ -72,9 +83,11 @@ def call_resident_a(
     more: Arrays,
     widths: tuple[int | None, ...],
     eps: float,
+    dtype: DTypeLike | None = None,
     **attributes: float,
 ) -> Arrays:
-    """`rows` is x, a residual and a mask. A negative width stands for a channel-major result."""
+    """`rows` is x, a residual and a mask. A negative width stands for a channel-major result.
+    `dtype` is that of the first two results, if it is not x's."""
     x, residual, mask = rows
     count = x.size // x.shape[-1]
 
@@ -82,11 +95,12 @@ def call_resident_a(
         return (*lead, width) if width > 0 else (-width, *lead)
 
     x_rows, residual = jax.tree.map(lambda y: y.reshape(count, -1), (x, residual))
+    dtypes = (dtype or x.dtype,) * 2 + (x.dtype,)
     results = call_handler(
         library,
         handler,
         (x_rows, residual, None if mask is None else mask.reshape(count), *more),
-        tuple((shape(width, count), x.dtype) if width else None for width in widths),
+        [(shape(width, count), dtypes[i]) if width else None for i, width in enumerate(widths)],
         eps=max(eps, 1e-37),  # or a masked row of zeros would be zero times NaN
         **attributes,
     )

@@ -6,12 +6,13 @@ from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from voltur import _plan
 from voltur._ops.common import padding, scaling
 from voltur._ops.gemm import packing
 from voltur._ops.gemm.composite import Composite, Layers, finished
-from voltur._ops.gemm.packing import FRAGMENT, Layer
+from voltur._ops.gemm.packing import FRAGMENT
 from voltur._runtime.batching import Arrays, Maybe, present
 from voltur._runtime.loader import Library
 from voltur._runtime.op import OpAxes
@@ -49,20 +50,27 @@ class Linear(Composite[LinearOperands, Arrays]):
     name: ClassVar[str] = "linear"
     eps: float | None  # None if x is not normalised
     parts: int = 1
+    # Of the first layer's output, if one of it and x is float16 and the other rescaled bfloat16.
+    dtype: DTypeLike | None = None
 
     def _widths(self, operands: LinearOperands) -> tuple[int, int]:
         first, side = (0 if w is None else w.shape[1] for w in (operands.w, operands.side_w))
         return first // self.parts, side
 
+    def _own_dtype(self, x: jax.Array) -> DTypeLike:
+        return x.dtype if self.dtype is None else jnp.bfloat16
+
     def composed(self, layers: Layers, operands: LinearOperands) -> Arrays:
         x, w, b, side_w, side_b, mask, residual = operands
-        rows = x if self.eps is None else layers.normalise(x, self.eps)
+        rows = x.astype(self._own_dtype(x)) if self.eps is None else layers.normalise(x, self.eps)
         results: list[Maybe] = [None] * 3
         if w is not None:
-            y = finished(layers.linear(rows, w, b), x, mask, residual)
+            y = finished(layers.linear(rows, w, b), self.dtype or x.dtype, mask, residual)
             results[: self.parts] = jnp.split(y, self.parts, -1)
         if side_w is not None:
-            results[2] = jnp.moveaxis(finished(layers.linear(rows, side_w, side_b), x, mask), -1, 0)
+            results[2] = jnp.moveaxis(
+                finished(layers.linear(rows, side_w, side_b), x.dtype, mask), -1, 0
+            )
         return tuple(results)
 
     def axes(self, operands: LinearOperands) -> OpAxes:
@@ -88,9 +96,15 @@ class Linear(Composite[LinearOperands, Arrays]):
         ]
         whole = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), *layers)
         return packing.call_resident_a(
-            *(library, "linear", (x, residual, mask), packing.packed(library, x, whole)),
+            *(
+                library,
+                "linear",
+                (x, residual, mask),
+                packing.packed(library, self._own_dtype(x), whole),
+            ),
             widths=(width, width * (self.parts - 1), -side),
             eps=self.eps or 0,
+            dtype=self.dtype,
             normalise=self.eps is not None,
             gated=False,
         )
@@ -111,6 +125,7 @@ class TriangleInput(Composite[TriangleInputOperands, tuple[jax.Array, jax.Array]
 
     name: ClassVar[str] = "ln_gated_dual_proj"
     eps: float
+    dtype: DTypeLike | None = None  # as Linear's
 
     def composed(
         self, layers: Layers, operands: TriangleInputOperands
@@ -121,7 +136,7 @@ class TriangleInput(Composite[TriangleInputOperands, tuple[jax.Array, jax.Array]
         values, gates = jnp.split(
             layers.linear(layers.normalise(x, self.eps), weights, bias), 2, -1
         )
-        y = finished(values * jax.nn.sigmoid(gates), x, mask)
+        y = finished(values * jax.nn.sigmoid(gates), self.dtype or x.dtype, mask)
         left, right = jnp.split(jnp.moveaxis(y, -1, 0), 2)
         return left, right
 
@@ -143,11 +158,14 @@ class TriangleInput(Composite[TriangleInputOperands, tuple[jax.Array, jax.Array]
         values, gates = (
             packing.in_n_tiles(packing.layer(*p), 2, FRAGMENT) for p in ((wp, bp), (wg, bg))
         )
-        layer = packing.packed(library, x, packing.in_turns(values, gates), channel_major=True)
+        layer = packing.packed(
+            library, x.dtype, packing.in_turns(values, gates), channel_major=True
+        )
         left, right, _ = packing.call_resident_a(
             *(library, "linear", (x, None, mask), layer),
             widths=(-wp.shape[1] // 2,) * 2 + (None,),
             eps=self.eps,
+            dtype=self.dtype,
             normalise=True,
             gated=True,
         )
@@ -162,6 +180,7 @@ class TriangleOutputOperands(NamedTuple):
     wg: jax.Array
     bg: jax.Array
     mask: Maybe  # boolean
+    product_scales: Maybe = None  # float32, for each channel, where bfloat16 is rescaled
 
 
 @dataclass(frozen=True)
@@ -171,11 +190,12 @@ class TriangleOutput(Composite[TriangleOutputOperands, tuple[jax.Array]]):
     add_input: bool
 
     def composed(self, layers: Layers, operands: TriangleOutputOperands) -> tuple[jax.Array]:
-        x, product, wo, bo, wg, bg, mask = operands
-        rows = layers.normalise(jnp.moveaxis(product, 0, -1), self.eps).astype(x.dtype)
+        x, product, wo, bo, wg, bg, mask, scales = operands
+        rows = jnp.moveaxis(product, 0, -1)
+        rows = layers.normalise(rows if scales is None else rows * scales, self.eps).astype(x.dtype)
         gates = jax.nn.sigmoid(layers.linear(layers.normalise(x, self.eps), wg, bg))
         y = layers.linear(rows, wo, bo) * gates
-        return (finished(y, x, mask, x if self.add_input else None),)
+        return (finished(y, x.dtype, mask, x if self.add_input else None),)
 
     def axes(self, operands: TriangleOutputOperands) -> OpAxes:
         rows = _rows(operands.x)[1]
@@ -192,14 +212,14 @@ class TriangleOutput(Composite[TriangleOutputOperands, tuple[jax.Array]]):
         return _plan.triangle_output(sm, _rows(x)[0], *widths).launch
 
     def fused(self, library: Library, operands: TriangleOutputOperands) -> tuple[jax.Array]:
-        x, product, wo, bo, wg, bg, mask = operands
+        x, product, wo, bo, wg, bg, mask, scales = operands
         projection, gate = (
-            packing.packed(library, x, packing.in_n_tiles(packing.layer(*pair)))
+            packing.packed(library, x.dtype, packing.in_n_tiles(packing.layer(*pair)))
             for pair in ((wo, bo), (wg, bg))
         )
         (output,) = packing.call_resident_a(
             *(library, "triangle_output", (x, x if self.add_input else None, mask)),
-            more=(*projection, *gate, product.reshape(len(product), -1)),
+            more=(*projection, *gate, product.reshape(len(product), -1), scales),
             widths=(wo.shape[1],),
             eps=self.eps,
         )
@@ -234,7 +254,7 @@ class Transition(Composite[TransitionOperands, tuple[jax.Array]]):
         else:
             hidden = jax.nn.relu(hidden)
         y = layers.linear(hidden.astype(x.dtype), w2, b2)
-        return (finished(y, x, mask, x if self.add_input else None),)
+        return (finished(y, x.dtype, mask, x if self.add_input else None),)
 
     def axes(self, operands: TransitionOperands) -> OpAxes:
         rows = _rows(operands.x)[1]
@@ -265,24 +285,21 @@ class Transition(Composite[TransitionOperands, tuple[jax.Array]]):
         )
         first, gates = (weights[-1], biases[-1]), (weights[0], biases[0])
         w2, b2 = packing.in_n_tiles(packing.layer(padding.pad_to_multiple(w2, 0, turn), b2))
-        if scaling.is_needed(x, library):  # the hidden layer must fit float16 too
+        if scaling.is_needed(x.dtype, library):  # the hidden layer must fit float16 too
             scales = scaling.scale(
-                _bound(first) * (jnp.maximum(_bound(gates), 1) if self.gated else 1)
+                packing.bound(first) * (jnp.maximum(packing.bound(gates), 1) if self.gated else 1)
             )
-            first, w2 = (first[0] / scales, first[1] / scales), w2 * scales[:, None]
+            first, w2 = packing.divided(first, scales), w2 * scales[:, None]
         if self.gated:
             first = packing.in_turns(first, gates)
         (output,) = packing.call_resident_a(
             *(library, "transition", (x, x if self.add_input else None, mask)),
-            more=(*packing.packed(library, x, first), *packing.packed(library, x, (w2, b2))),
+            more=(
+                *packing.packed(library, x.dtype, first),
+                *packing.packed(library, x.dtype, (w2, b2)),
+            ),
             widths=(operands.w2.shape[1],),
             eps=self.eps,
             gated=self.gated,
         )
         return (present(output),)
-
-
-def _bound(layer: Layer) -> jax.Array:
-    """On each channel, for a normalised row: its magnitudes add up to no more than their number."""
-    weights, bias = layer
-    return len(weights) * scaling.amax(weights, 0) + jnp.abs(bias)
