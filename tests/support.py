@@ -48,13 +48,13 @@ def assert_entries_close(actual, expected, squares, factors, sum_dtype):
 
     TF32 rounds both factors of a term to 11 bits, and bfloat16 rounds only the sum.
     """
+    least_error = 2.0**-25 if actual.dtype == "float16" else 0  # half of its least step
     actual, finite = oracle.wide(actual), np.isfinite(expected)
     np.testing.assert_array_equal(actual[~finite], expected[~finite])
     of_terms = 3 * 2.0**-10 if "float32" in factors else 2.0**-14
     of_sum = 2.0**-7 if sum_dtype == "bfloat16" else 2.0**-10
     allowed = of_terms * np.sqrt(squares[finite]) + of_sum * np.abs(expected[finite])
-    allowed += 2.0**-25 if sum_dtype == "float16" else 0  # half of its least step
-    assert (np.abs(actual[finite] - expected[finite]) <= allowed).all()
+    assert (np.abs(actual[finite] - expected[finite]) <= allowed + least_error).all()
 
 
 def assert_gradients_close(actual, expected):

@@ -1,5 +1,7 @@
 """AlphaFold's whole modules."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -114,3 +116,13 @@ def test_the_hidden_layer_is_never_written(kernels):
     arrays = sample.arrays | {"x": jax.ShapeDtypeStruct((2**16, 256), "float16"), "mask": None}
     compiled = kernels.compile(sample.call(kernels.name), arrays, calls=1)
     assert compiled.memory_analysis().temp_size_in_bytes < 2**16 * 1024 * 2 / 10
+
+
+def test_every_matmul_has_dtypes_that_cublas_takes(kernels):
+    """Its result is float32 or of its operands' dtype. XLA refuses others without Triton."""
+    sample = Draw().triangle_multiplication(12, 35, 8)
+    program = jax.jit(sample.program(kernels.name, sample.differentiable))
+    text = program.lower(sample.arrays, sample.args[0]).as_text()
+    found = re.findall(r"dot_general.*x(\w+)>, tensor<\S*x(\w+)>\) -> tensor<\S*x(\w+)>", text)
+    assert found
+    assert [(a, b, y) for a, b, y in found if a != b or y not in (a, "f32")] == []

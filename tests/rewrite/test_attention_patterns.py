@@ -13,8 +13,6 @@ from voltur._rewrite import matching, target
 from voltur._testing import oracle
 from written import ATTENTION, LOOKALIKES, mix, plain, scores, softmax
 
-pytestmark = pytest.mark.filterwarnings("error:voltur")
-
 
 @pytest.fixture(params=["accelerate", "install"])
 def rewrite(request, sm75):

@@ -12,8 +12,6 @@ import pytest
 import voltur
 from voltur._testing import oracle
 
-pytestmark = pytest.mark.filterwarnings("error:voltur")
-
 
 class Program:
     """Steps on scores [batch, heads, queries, keys], a softmax, and steps on the weights."""

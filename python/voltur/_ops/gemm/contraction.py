@@ -22,16 +22,22 @@ def for_cublas(*operands: jax.Array) -> tuple[jax.Array, ...]:
     return whole
 
 
+def _by_xla(equation: str, a: jax.Array, b: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """cuBLAS writes only float32 or the operands' dtype, and XLA may have no other way."""
+    written = a.dtype if a.dtype == dtype else jnp.float32
+    y = jnp.einsum(equation, *for_cublas(a, b), precision="default", preferred_element_type=written)
+    return y.astype(dtype)
+
+
 def contract(
     library: Library, equation: str, a: jax.Array, b: jax.Array, dtype: DTypeLike
 ) -> jax.Array:
     """An einsum in which each letter stands in at least two of the three terms."""
     if a.dtype == b.dtype == jnp.float16:
-        return jnp.einsum(equation, *for_cublas(a, b), preferred_element_type=dtype)
+        return _by_xla(equation, a, b, dtype)
     if _plan.has_bfloat16(library.sm):
         common = jnp.bfloat16 if jnp.bfloat16 in (a.dtype, b.dtype) else jnp.float32
-        a, b = for_cublas(a.astype(common), b.astype(common))
-        return jnp.einsum(equation, a, b, precision="default", preferred_element_type=dtype)
+        return _by_xla(equation, a.astype(common), b.astype(common), dtype)
 
     first, second, result = re.split(",|->", equation)
     if next((letter for letter in result if (letter in first) != (letter in second)), "") in second:
