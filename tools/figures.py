@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/performance.md and the README's chart from docs/bench*.json."""
+"""Rewrites the tables of docs/performance.md and the README's chart from docs/bench.json."""
 
 import json
 import re
@@ -32,20 +32,18 @@ CHARTED = {
 
 
 def measured() -> dict[str, Any]:
-    """Each workload's row, with the name of the card that ran it."""
-    reports = (json.loads(path.read_text()) for path in sorted(DOCS.glob("bench*.json")))
-    return {
-        name: row | {"card": report["device"].split()[1]}
-        for report in reports
-        for name, row in report["results"].items()
-    }
+    report: dict[str, Any] = json.loads((DOCS / "bench.json").read_text())
+    return report
 
 
-def _table(results: dict[str, Any], start: str, kind: str | None) -> str:
-    chosen = {name: row for name, row in results.items() if re.match(start, name)}
+def _card(report: dict[str, Any]) -> str:
+    return str(report["device"].split()[1])
+
+
+def _table(report: dict[str, Any], start: str, kind: str | None) -> str:
+    chosen = {name: row for name, row in report["results"].items() if re.match(start, name)}
     if not chosen:
         raise ValueError(f"no measured workload starts with {start!r}")
-    (card,) = {row["card"] for row in chosen.values()}
     libraries = list(dict.fromkeys(name for row in chosen.values() for name in row["voltur"]))
     peers = sorted({name for row in chosen.values() for name in row["peer_ms"]}, key=str.lower)
 
@@ -65,33 +63,33 @@ def _table(results: dict[str, Any], start: str, kind: str | None) -> str:
         ]
         for name, row in chosen.items()
     ]
-    return terminal.table([f"On an {card}", *libraries, *peers], rows) + "\n"
+    return terminal.table([f"On an {_card(report)}", *libraries, *peers], rows) + "\n"
 
 
-def with_tables(page: str, results: dict[str, Any]) -> str:
-    return TABLE.sub(lambda m: m[1] + _table(results, m["start"], m["kind"]), page)
+def with_tables(page: str, report: dict[str, Any]) -> str:
+    return TABLE.sub(lambda m: m[1] + _table(report, m["start"], m["kind"]), page)
 
 
-def draw_chart(results: dict[str, Any], path: Path) -> None:
+def draw_chart(report: dict[str, Any], path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
     speedups = {}
     for name, label in CHARTED.items():
-        over = results[name]["voltur"]["sm75"]["speedup"]
-        speedups[f"{label} ({results[name]['card']})"] = over.get(LEGACY) or over["XLA"]
+        over = report["results"][name]["voltur"]["sm75"]["speedup"]
+        speedups[label] = over.get(LEGACY) or over["XLA"]
     figure = Figure((7.5, 4), layout="constrained")
     axes = figure.subplots()
     axes.bar_label(axes.barh(list(speedups), list(speedups.values())), fmt="%.1f", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Times as fast as XLA, with the sm75 library")
+    axes.set_xlabel(f"Times as fast as XLA, with the sm75 library on an {_card(report)}")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "voltur"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
-    rows, manual = measured(), DOCS / "performance.md"
-    manual.write_text(with_tables(manual.read_text(), rows))
-    draw_chart(rows, DOCS / "speed.svg")
+    figures, manual = measured(), DOCS / "performance.md"
+    manual.write_text(with_tables(manual.read_text(), figures))
+    draw_chart(figures, DOCS / "speed.svg")

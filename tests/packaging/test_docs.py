@@ -43,8 +43,9 @@ def test_signatures_are_the_functions_own():
 
 def test_the_tables_are_the_benchmarks():
     page = (figures.DOCS / "performance.md").read_text()
-    results = figures.measured()
-    assert figures.with_tables(page, results) == page
+    report = figures.measured()
+    results = report["results"]
+    assert figures.with_tables(page, report) == page
     assert [name for name in results if f"| {name} " not in page] == []
     assert set(results) == set(bench.select([]))
 
