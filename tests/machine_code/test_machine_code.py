@@ -1,5 +1,6 @@
 """Reads the code that a V100 and a T4 would run. Needs CUDA 12's cuobjdump and no GPU."""
 
+import functools
 import itertools
 import re
 import shutil
@@ -11,6 +12,8 @@ from voltur import _plan
 
 from tools import sass
 
+pytestmark = pytest.mark.xdist_group("machine code")  # so that one worker disassembles
+
 
 def library(sm):
     if not voltur.available(sm) or not shutil.which("cuobjdump"):
@@ -18,10 +21,19 @@ def library(sm):
     return voltur.library_path(sm)
 
 
-def named(sm, pattern):
+@functools.cache
+def with_products(sm):
+    products = "attention_(fwd|bwd_.*)|paged_(prefill|decode|gather)|gated.*|linear|transition"
+    products += "|triangle_output|single_gemm|matmul_(shallow|streaming)|quantized_matmul"
+    pattern = f"::({products}|(mhc|kept)_projection)_kernel"
     wanted = [k for k in sass.kernels(library(sm), sm) if re.search(pattern, k.name)]
-    assert wanted
     return sass.disassemble(library(sm), sm, wanted)
+
+
+def named(sm, pattern=""):
+    found = {k: code for k, code in with_products(sm).items() if re.search(pattern, k.name)}
+    assert found
+    return found
 
 
 @pytest.mark.parametrize(("sm", "code"), [(70, 70), (75, 75), (80, 80), (80, 90)])
@@ -33,9 +45,7 @@ def test_no_kernel_spills(sm, code):
 
 @pytest.mark.parametrize(("sm", "shape"), [(70, "884"), (75, "1688"), (80, "16816")])
 def test_products_run_on_tensor_cores_and_sum_in_float32(sm, shape):
-    products = "attention_(fwd|bwd_.*)|paged_(prefill|decode|gather)|gated.*|linear|transition"
-    products += "|triangle_output|single_gemm|matmul_(shallow|streaming)|quantized_matmul"
-    for kernel, code in named(sm, f"::({products}|(mhc|kept)_projection)_kernel").items():
+    for kernel, code in named(sm).items():
         assert code.count(rf"HMMA\.{shape}\.F32") > 0, kernel.name
         assert code.count(r"HMMA\.\d+\.F16") == 0, kernel.name
         if re.search("mhc_projection_kernel.*false>|signed char", kernel.name):
@@ -58,10 +68,10 @@ def test_tiles_leave_in_whole_chunks(sm):
 @pytest.mark.parametrize(("sm", "budget"), [(70, 22), (75, 14)])
 @pytest.mark.parametrize("bias_path", [0, 1])
 def test_instructions_per_exponential_in_attention(sm, budget, bias_path):
-    (code,) = named(sm, rf"Pass\)0, 32, \(.*BiasPath\){bias_path}, voltur::Half>").values()
-    (loop,) = code.innermost_loops_with("HMMA")
-    assert loop.count(r"MUFU\.EX2") == 32  # a lane's scores in one tile, and no others
-    assert len(loop) / 32 <= budget
+    for code in named(sm, rf"Pass\)0, 32, \(.*BiasPath\){bias_path}, voltur::Half>").values():
+        (loop,) = code.innermost_loops_with("HMMA")
+        assert loop.count(r"MUFU\.EX2") == 32  # a lane's scores in one tile, and no others
+        assert len(loop) / 32 <= budget
 
 
 @pytest.mark.parametrize(("sm", "limit"), [(70, 96 << 10), (75, 64 << 10), (80, 99 << 10)])
