@@ -158,17 +158,19 @@ def block(stack, name, dtype):
 def check_block(kernels, rng, stack, name):
     """It is as near to float32 as the model's own bfloat16. Gives the names of the handlers."""
     shapes = (21, 21, 128), (21, 384), (40, 21, 64)
-    args = jax.random.key(0), *(bfloat16(rng, *shape) for shape in shapes)
-    args = random_parameters(jax.eval_shape(block(stack, name, "float32").init, *args)), *args
-    expected = jax.jit(block(stack, name, "float32").apply)(*args)
+    draws = [(jax.random.key(0), *(bfloat16(rng, *shape) for shape in shapes)) for _ in range(4)]
+    weights = random_parameters(jax.eval_shape(block(stack, name, "float32").init, *draws[0]))
+    exact = jax.jit(block(stack, name, "float32").apply)
 
-    def errors(results):
-        return np.array(list(map(oracle.relative_error, results, expected)))
+    def errors(function):
+        """The mean, because they vary by a tenth from one input to the next."""
+        pairs = [(function(weights, *x), exact(weights, *x)) for x in draws]
+        return np.mean([list(map(oracle.relative_error, *pair)) for pair in pairs], 0)
 
-    theirs = errors(jax.jit(block(stack, name, "bfloat16").apply)(*args))
+    theirs = errors(jax.jit(block(stack, name, "bfloat16").apply))
     with voltur.alphafold3.install(kernels.name):
-        program = kernels.compile(block(stack, name, "bfloat16").apply, *args)
-    ours = errors(program(*args))
+        program = kernels.compile(block(stack, name, "bfloat16").apply, weights, *draws[0])
+    ours = errors(program)
     print(f"{name}'s {stack}: {ours} on the kernels, {theirs} without")
     assert (ours <= 1.1 * theirs).all()
     return re.findall(r'custom_call_target="voltur_\w+?_host_(\w+)_v', program.as_text())
