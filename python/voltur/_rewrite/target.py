@@ -32,7 +32,7 @@ _warned: set[str] = set()
 def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
-        warnings.warn(f"voltur: {message}", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"voltur: {message}", RuntimeWarning, stacklevel=3)
 
 
 def source_line(info: Any = None) -> str:
