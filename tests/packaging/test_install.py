@@ -117,7 +117,7 @@ def test_one_build_runs_on_the_oldest_and_the_newest_jax(fresh, version, jax):
     environment.run(*run_tests, "not sm70 and not sm80 and not four_devices", *tests)
     chosen = "not flax and not haiku and not bfloat16 and not lookalikes and not every_op"
     chosen += " and not nested and not stays"  # which need other host builds
-    chosen += " and not random_programs"  # whose steps the named patterns also take
+    chosen += " and not random_programs"  # which are slow
     environment.run(
         *run_tests, chosen, ROOT / "tests/rewrite", ROOT / "tests/transforms/test_derivatives.py"
     )

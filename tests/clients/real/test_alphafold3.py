@@ -161,10 +161,11 @@ def check_block(kernels, rng, stack, name):
     draws = [(jax.random.key(0), *(bfloat16(rng, *shape) for shape in shapes)) for _ in range(4)]
     weights = random_parameters(jax.eval_shape(block(stack, name, "float32").init, *draws[0]))
     exact = jax.jit(block(stack, name, "float32").apply)
+    expected = [exact(weights, *x) for x in draws]
 
     def errors(function):
         """The mean, because they vary by a tenth from one input to the next."""
-        pairs = [(function(weights, *x), exact(weights, *x)) for x in draws]
+        pairs = zip((function(weights, *x) for x in draws), expected, strict=True)
         return np.mean([list(map(oracle.relative_error, *pair)) for pair in pairs], 0)
 
     theirs = errors(jax.jit(block(stack, name, "bfloat16").apply))
